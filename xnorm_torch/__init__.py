@@ -1,0 +1,1 @@
+"""xnorm for PyTorch."""
