@@ -1,0 +1,1 @@
+"""xnorm's benchmarks. `python -m bench --help` lists the suites."""
