@@ -1,0 +1,228 @@
+"""The benchmark harness: what it counts, what it rejects and what it reports. It asserts no speed."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from bench import plot, pool, probes, report, timer, torch_contenders
+from bench.__main__ import main, parser, select
+from bench.suites import SUITES, TRANSFORMED, Cell
+from bench.workloads import INPUTS, Workload
+
+EVERY_OP = [f"{op}-4x96" for op in INPUTS]
+VARIANTS = ["layer-4x96-g32-wfp32", "gate_rms-4x96-fp16-fp8-q32", "add_rms-4x96-fp32-int8"]
+
+
+def cell(name, contender="eager", mode=None):
+    w = Workload.parse(name)
+    return Cell(w, contender, mode or w.modes[-1], "device")
+
+
+@pytest.mark.parametrize(
+    ("name", "forward", "backward"),
+    [
+        ("rms-8x64", 4, 6),
+        ("layer-8x64-fp32", 8, 12),
+        ("gate_rms-8x64-g16", 6, 10),
+        ("swiglu-8x64", 6, 10),
+        ("add_rms-8x64-wfp32", 8, 8),
+        ("add_rms-8x64-fp8", 7, None),
+        ("layer-8x64-int8", 3, None),
+        ("gate_rms-8x64-fp8-q16", 5, None),
+    ],
+)
+def test_least_bytes_per_element(name, forward, backward):
+    w = Workload.parse(name)
+    expected = [forward] if backward is None else [forward, forward + backward]
+    assert [w.least_bytes(mode) / (8 * 64) for mode in w.modes] == expected
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_every_suite_has_cells_and_a_target_for_each_mode(name):
+    suite = SUITES[name]
+    assert {c.contender for c in select(suite, parser().parse_args([name]))} == set(suite.contenders)
+    assert all(len(target) == len(Workload.parse(w).modes) for w, target in suite.targets.items())
+
+
+def test_flags_pick_from_a_suite_or_add_to_it():
+    args = parser().parse_args(["table", "-c", "ours", "-m", "train", "-w", "layer-*", "rms-7x24"])
+    cells = select(SUITES["table"], args)
+    assert {c.workload.name for c in cells} == {"layer-65536x768", "layer-8192x8192", "rms-7x24"}
+    assert {(c.contender, c.mode) for c in cells} == {("xnorm-torch", "train"), ("xnorm-jax", "train")}
+
+
+@pytest.mark.parametrize("contender", ["eager", "xla", "xnorm-torch", "xnorm-jax"])
+@pytest.mark.parametrize("name", EVERY_OP + VARIANTS)
+def test_contenders_pass_the_check(name, contender):
+    assert probes.prepare(cell(name, contender)) == {"status": "ok"}
+
+
+@pytest.mark.parametrize("contender", [name for name in TRANSFORMED if "compile" not in name])
+def test_transformed_calls_pass_the_check(contender):
+    assert probes.prepare(cell("add_rms-4x96", contender)) == {"status": "ok"}
+
+
+def with_last_element(y, value):
+    y = y.clone()
+    y[-1, -1] = value
+    return y
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "blamed"),
+    [
+        ("rms-300x96", lambda op: lambda x, w: with_last_element(op(x, w), 3), "y is off"),
+        ("rms-300x96", lambda op: lambda x, w: with_last_element(op(x, w), torch.nan), "y is off by nan"),
+        ("rms-300x96", lambda op: lambda x, w: op(x, w).half(), "y is torch.float16"),
+        ("rms-300x96", lambda op: lambda x, w: op(x, w.detach() + 0 * w), "dweight is off"),
+        ("rms-300x96-g32", lambda _: torch_contenders.eager(Workload.parse("rms-1x96")), "y is off"),
+        ("gate_rms-4x96", lambda _: torch_contenders.eager(Workload.parse("rms_gate-1x96")), "y is off"),
+        ("rms-4x96-fp8", lambda op: lambda x, w: (op(x, w)[0], op(x, w)[1] * 1.2), "y is off"),
+        ("rms-4x96-fp8-q32", lambda _: torch_contenders.eager(Workload.parse("rms-1x96-fp8")), "scale is"),
+    ],
+)
+def test_the_check_rejects_a_wrong_contender(monkeypatch, name, fault, blamed):
+    monkeypatch.setitem(torch_contenders.BUILDERS, "liger", lambda w: fault(torch_contenders.eager(w)))
+    outcome = probes.prepare(cell(name, "liger"))
+    assert outcome["status"] == "wrong"
+    assert outcome["reason"].startswith(blamed)
+
+
+def record(workload, contender, mode="train", **fields):
+    return {"workload": workload, "contender": contender, "mode": mode, "probe": "device"} | fields
+
+
+def timed(workload, contender, microseconds, mode="train", **fields):
+    return record(
+        workload, contender, mode, status="ok", value=microseconds * 1e-6, copy_seconds=90e-6, **fields
+    )
+
+
+def saved(path, records, device="A GPU"):
+    path.write_text(json.dumps({"device": device, "versions": {"torch": "2.11"}, "records": records}))
+    return str(path)
+
+
+def test_a_missing_or_refusing_peer_is_named(monkeypatch):
+    def refuse(w):
+        raise RuntimeError("too wide")
+
+    monkeypatch.setitem(sys.modules, "liger_kernel", None)
+    monkeypatch.setitem(torch_contenders.BUILDERS, "fla", refuse)
+    records = [
+        record("rms-4x96", peer, **probes.prepare(cell("rms-4x96", peer))) for peer in ("liger", "fla")
+    ]
+    text = report.render({"device": "cpu", "versions": {}, "records": records})
+    assert "liger is missing (ModuleNotFoundError" in text
+    assert "fla refuses (RuntimeError: too wide): rms-4x96" in text
+
+
+def test_report_from_saved_runs(tmp_path, capsys):
+    earlier = [
+        timed("rms-8x64", "xnorm-torch", 500, target=94),
+        timed("rms-8x64", "liger", 450),
+        timed("rms-8x64", "fla", 200),
+        timed("layer-8x64", "xnorm-torch", 90, target=94),
+        timed("layer-8x64", "xnorm-torch+vmap", 99),
+        timed("layer-8x64", "xla", 720),
+        timed("swiglu-8x64", "xnorm-torch", 100),
+        timed("swiglu-8x64", "compile", 90),
+    ]
+    later = [
+        timed("rms-8x64", "xnorm-torch", 100, target=94),
+        timed("rms-8x64", "xnorm-torch", 120, "forward"),
+    ]
+    assert main(["report", saved(tmp_path / "a.json", earlier), saved(tmp_path / "b.json", later)]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "| rms-8x64 | 120.0 / 100.0 | | 450.0 | 200.0 | | |" in text
+    assert "| rms-8x64 | 75 / 90 | | 20 | 45 | | | 94 |" in text
+    assert "| layer-8x64 | 1.100 |" in text
+    assert "xnorm-torch trains 4.00 times as fast as the best peer of each of 2 norm workloads" in text
+    assert "**Under the target** - rms-8x64, xnorm-torch, train: 90.0% against 94% **" in text
+    assert text.endswith("best peer** - swiglu-8x64, xnorm-torch, train: 1.11 times compile's time")
+
+
+def test_plot_from_a_saved_run(tmp_path):
+    records = [
+        timed("rms-8x128", "fla", 180),
+        timed("rms-8x64", "fla", 100),
+        timed("rms-8x64-g8", "fla", 900),
+    ]
+    path, picture = saved(tmp_path / "run.json", records), tmp_path / "widths.png"
+    assert main(["plot", path, "-o", str(picture)]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    (line,) = [line for panel in plot.draw(report.load([tmp_path / "run.json"])).axes for line in panel.lines]
+    assert line.get_xydata().ravel() == pytest.approx([64, 90, 128, 50])
+
+
+def test_bad_arguments_get_one_line_and_status_2(tmp_path, capsys):
+    empty, other = saved(tmp_path / "a.json", []), saved(tmp_path / "b.json", [], "Another GPU")
+    for argv, message in [
+        (["-w", "rms-8"], "expected OP-ROWSxWIDTH"),
+        (["-w", "rms-8x64-g48"], "expected groups that divide its width"),
+        (["-w", "rms-8x64-fp8", "-m", "train"], "nothing to run"),
+        (["report", str(tmp_path / "absent.json")], "is not a saved run"),
+        (["report", empty, other], "expected one device"),
+        (["plot", empty], "nothing to plot"),
+    ]:
+        assert main(argv) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert message in line
+
+
+def test_the_command_checks_in_a_worker_and_saves_json(tmp_path, capsys):
+    path = tmp_path / "new" / "run.json"
+    assert main(["--check", "-c", "eager", "-w", "rms-16384x4096", "-j", "1", "-o", str(path)]) == 0
+    assert json.loads(path.read_text())["records"] == [
+        record("rms-4x4096", "eager", mode, status="ok") for mode in ("forward", "train")
+    ]
+    assert "checked 2/2" in capsys.readouterr().err
+
+
+def test_a_crash_costs_only_its_own_cell(monkeypatch):
+    cells = [cell(f"rms-4x{width}") for width in (8, 16, 24, 32)]
+
+    class Fragile(pool.Worker):
+        def __init__(self, environment):
+            self.lost, self.prepared = False, set()
+
+        def ask(self, function, cell, *_):
+            if (function, cell) in (("prepare", cells[1]), ("measure", cells[2])):
+                self.stop()
+                raise pool.WorkerLost("a segfault")
+            if function == "prepare":
+                self.prepared.add(cell)
+                return {"status": "ok"}
+            assert cell in self.prepared and not self.lost
+            return {"status": "ok", "value": 1.0}
+
+        def stop(self):
+            self.lost = True
+
+    monkeypatch.setattr(pool, "Worker", Fragile)
+    with pool.Pool(1, {}) as workers:
+        outcomes = dict(workers.run(cells, 0.01, lambda *_: None))
+    assert [outcomes[c]["status"] for c in cells] == ["ok", "crashes", "crashes", "ok"]
+
+
+def test_a_worker_that_does_not_answer_is_stopped(monkeypatch):
+    monkeypatch.setattr(pool, "TIMEOUT", 0)
+    worker = pool.Worker({})
+    assert worker.run("prepare", cell("rms-4x8")) == {"status": "crashes", "reason": "no answer in 0 s"}
+    assert worker.lost
+
+
+@pytest.mark.gpu
+def test_the_timer_rotates_inputs_and_outputs():
+    seen = []
+
+    def call(x):
+        y = x + 1
+        seen.append((x.data_ptr(), y.data_ptr()))
+        return y
+
+    assert timer.time_torch(call, [(torch.ones(1 << 20, device="cuda"),) for _ in range(3)]) > 0
+    inputs, outputs = zip(*seen[1:], strict=True)  # the first call is the warm-up
+    assert len(set(inputs)) == len(set(outputs)) == 3
