@@ -1,0 +1,134 @@
+"""The last step of the row pipeline: smooth, clamp, sum, scale and round."""
+
+import triton
+import triton.language as tl
+
+from xnorm import _spec
+from xnorm._kernels import tile
+from xnorm._kernels.steps import average, rounded
+from xnorm._kernels.tile import Lanes, Place
+
+LEAST_AMAX = tl.constexpr(_spec.LEAST_AMAX)
+# Adding this rounds a small fp32 value to the nearest even integer, which lands in the low bits.
+ROUNDER = tl.constexpr(1.5 * 2**23)
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest(values, axis: tl.constexpr):
+    """The maximum along an axis. Unlike `tl.max`, it keeps a NaN."""
+    return tl.reduce(values, axis, larger, keep_dims=True)
+
+
+@triton.jit
+def clip(values, low, high):
+    return tl.minimum(larger(values, low), high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def condition(y, smooth, low, high, at: Lanes, op: tl.constexpr, tiling: tl.constexpr):
+    """The values to quantise: `y` as it would be stored, smoothed and clamped."""
+    v = rounded(y, tl.constexpr(op.out_dtype))
+    if smooth is not None:
+        v *= tile.load_vector(smooth, at, tiling.width, tiling)
+    if low is not None:
+        v = clip(v, tile.load_scalar(low, at.place), tile.load_scalar(high, at.place))
+    return tile.blank(v, at, tiling)
+
+
+@triton.jit
+def dynamic_scale(amax, op: tl.constexpr):
+    scale = average(larger(amax, LEAST_AMAX), int(op.quant_max))
+    if op.min_scale > 0.0:
+        scale = larger(scale, tl.full((), op.min_scale, tl.float32))
+    if op.power_of_two:
+        exponent = (scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
+        scale = tl.where(scale == scale, exponent.to(tl.float32, bitcast=True), scale)
+    return scale
+
+
+@triton.jit
+def static_scale(scale, copy, at: Place):
+    """The caller's scale. One program per batch also hands it back as an fp32 array."""
+    value = tile.load_scalar(scale, at)
+    if copy is not None:
+        tl.store(copy + at.batch, value, (at.strip == 0) & (at.block == 0) & (at.piece == 0))
+    return value
+
+
+@triton.jit
+def encode(v, scale, op: tl.constexpr):
+    """`v / scale`, saturated, and ready for a store to cast."""
+    if op.scale_multiplies:
+        q = v * scale
+    else:
+        # A reciprocal and one correction round as a true division does, ties too, at a third of its cost.
+        reciprocal = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        q = v * reciprocal
+        if op.static_scale:  # the correction would turn infinity into NaN
+            q = clip(q, -op.quant_max, op.quant_max)
+        q = tl.fma(tl.fma(q, -scale, v), reciprocal, q)
+    if op.static_scale:  # a dynamic scale keeps the values in range by itself
+        q = clip(q, -128.0 if op.quant_dtype == "int8" else -op.quant_max, op.quant_max)
+    if op.quant_dtype == "int8":
+        q = (q + ROUNDER).to(tl.int32, bitcast=True)
+    return q
+
+
+@triton.jit
+def quantise_runs(v, y, scale_out, at: Place, index, op: tl.constexpr, tiling: tl.constexpr) -> None:
+    """Quantise and store a chunk that holds whole runs of `op.quant_group` columns, each with its scale."""
+    count: tl.constexpr = tiling.chunk // op.quant_group
+    runs = tl.reshape(v, (tiling.rows, tiling.groups, count, op.quant_group))
+    scale = dynamic_scale(largest(tl.abs(runs), 3), op)
+    tile.store(y, tl.reshape(encode(runs, scale, op), v.shape), tile.chunk(at, at.strip, index, tiling), tiling)
+
+    group = tile.groups(at, at.strip, tiling)
+    per_group: tl.constexpr = tiling.group // op.quant_group
+    run = (at.piece * tiling.chunks + index) * count + tl.arange(0, count)[None, None, :]
+    where = tile.lanes(at, at.strip, group.column * per_group + run, group.in_row & (run < per_group), tiling)
+    scale = tl.reshape(scale, (tiling.rows, tiling.groups, count))
+    tile.store_statistic(scale_out, scale, where, tiling.width // op.quant_group, tiling)
+
+
+@triton.jit
+def regroup(v, at: Place, tiling: tl.constexpr, target: tl.constexpr):
+    """Move whole rows, held in one chunk, from the norm's groups into those of `target`."""
+    to = tile.chunk(at, at.strip, 0, target)
+    source = tl.where(to.in_row, to.column // tiling.group * tiling.chunk + to.column % tiling.group, 0)
+    source = tl.broadcast_to(source, (target.rows, target.groups, target.chunk))
+    flat = tl.reshape(v, (tiling.rows, tiling.groups * tiling.chunk))
+    moved = tl.gather(flat, tl.reshape(source, (target.rows, target.groups * target.chunk)), 1)
+    return tile.blank(tl.reshape(moved, source.shape), to, target)
+
+
+@triton.jit
+def quantise_groups(v, y, scale_out, at: Place, op: tl.constexpr, tiling: tl.constexpr) -> None:
+    """Quantise and store a tile's chunks, with one scale per group of the tile or one per row."""
+    amax = tl.abs(v[0])
+    for i in tl.static_range(1, tiling.chunks):
+        amax = larger(amax, tl.abs(v[i]))
+    amax = largest(amax, 2)
+    if op.quant_group is None:
+        scale = dynamic_scale(largest(amax, 1), op)
+        tile.store_statistic(scale_out, scale, one_per_row(at, 0, tiling), 1, tiling)
+    else:
+        scale = dynamic_scale(amax, op)
+        tile.store_statistic(scale_out, scale, tile.groups(at, at.strip, tiling), tiling.row_groups, tiling)
+    for i in tl.static_range(tiling.chunks):
+        tile.store(y, encode(v[i], scale, op), tile.chunk(at, at.strip, i, tiling), tiling)
+
+
+@triton.jit
+def one_per_row(at: Place, column, tiling: tl.constexpr) -> Lanes:
+    first = tl.zeros((1, 1, 1), tl.int32)
+    return tile.lanes(at, at.strip, first + column, first == 0, tiling)
+
+
+@triton.jit
+def row_total(values):
+    return tl.sum(tl.sum(values, 2, keep_dims=True), 1, keep_dims=True)

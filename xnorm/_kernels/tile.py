@@ -1,0 +1,213 @@
+"""Addressing: which elements a program owns, and how to load and store them.
+
+An array arrives as a bare pointer if it is dense. Otherwise it is a tuple of the pointer and its strides:
+
+    wide arrays          (pointer, batch, outer, inner)           in units of `tiling.unit` elements
+    vectors              (pointer, batch)                         likewise; bare if all batches share it
+    statistics           (pointer, batch, outer, inner, column)   in elements
+    scalars              (pointer, batch)                         in elements; or a bare pointer, or a float
+
+Strides are run-time values, so a new sequence length compiles nothing. The compile-time unit tells the
+compiler how they are aligned, which keeps 128-bit loads. Offsets are 64-bit.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Place(NamedTuple):
+    """A program's part of the grid."""
+
+    batch: tl.tensor
+    strip: tl.tensor  # which tile of rows; a persistent program also takes every `strips`-th after it
+    block: tl.tensor  # which tile of groups
+    piece: tl.tensor  # which piece of a group that is split between programs
+    rows: tl.tensor
+    inner: tl.tensor
+    strips: tl.tensor
+
+
+class Lanes(NamedTuple):
+    """Coordinates that broadcast to `[rows, groups, columns]`, and which of them exist."""
+
+    place: Place
+    row: tl.tensor
+    column: tl.tensor
+    in_row: tl.tensor  # whether the column exists
+    mask: tl.tensor  # whether the row does too
+
+
+@triton.jit
+def place(sizes, tiling: tl.constexpr) -> Place:
+    """Decode the program's number. `sizes` is (rows per batch, rows per outer step, strips per batch)."""
+    number = tl.program_id(0)
+    if tiling.reverse:
+        number = tl.num_programs(0) - 1 - number
+    piece = number % tiling.pieces
+    block = number // tiling.pieces % tiling.blocks
+    strip = (number // (tiling.pieces * tiling.blocks)).to(tl.int64)
+    rows, inner, strips = sizes[0].to(tl.int64), sizes[1].to(tl.int64), sizes[2].to(tl.int64)
+    batch = strip * 0
+    if tiling.batched:
+        batch, strip = strip // strips, strip % strips
+    return Place(batch, strip, block, piece, rows, inner, strips)
+
+
+@triton.jit
+def lanes(at: Place, strip, column, in_row, tiling: tl.constexpr) -> Lanes:
+    row = strip * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
+    return Lanes(at, row, column, in_row, in_row & (row < at.rows))
+
+
+@triton.jit
+def groups(at: Place, strip, tiling: tl.constexpr) -> Lanes:
+    """One lane per group of the tile, for statistics."""
+    group = at.block * tiling.groups + tl.arange(0, tiling.groups)[None, :, None]
+    exists = tl.full(group.shape, True, tl.int1)
+    if tiling.spare_groups:
+        exists = group < tiling.row_groups
+    return lanes(at, strip, group, exists, tiling)
+
+
+@triton.jit
+def chunk(at: Place, strip, index, tiling: tl.constexpr) -> Lanes:
+    """The lanes of the tile's `index`-th chunk of columns."""
+    group = groups(at, strip, tiling)
+    within = (at.piece * tiling.chunks + index) * tiling.chunk + tl.arange(0, tiling.chunk)[None, None, :]
+    in_row = group.in_row
+    if tiling.spare_columns:
+        in_row = in_row & (within < tiling.group)
+    return lanes(at, strip, group.column * tiling.group + within, in_row, tiling)
+
+
+@triton.jit
+def pieces(group: Lanes, index, tiling: tl.constexpr) -> Lanes:
+    """Where the groups' `index`-th pieces leave their partial results."""
+    exists = index < tiling.pieces
+    column = group.column * tiling.pieces + index
+    return Lanes(group.place, group.row, column, group.in_row & exists, group.mask & exists)
+
+
+@triton.jit
+def blank(values, at: Lanes, tiling: tl.constexpr):
+    """Zero the lanes beyond the row, to keep them out of a reduction."""
+    if tiling.spare_columns or tiling.spare_groups:
+        values = tl.where(at.in_row, values, 0.0)
+    return values
+
+
+@triton.jit
+def row_offset(array, at: Lanes, tiling: tl.constexpr):
+    offset = at.place.batch * array[1]
+    if tiling.two_strides:
+        offset += at.row // at.place.inner * array[2] + at.row % at.place.inner * array[3]
+    else:
+        offset += at.row * array[3]
+    return offset
+
+
+@triton.jit
+def address(array, at: Lanes, tiling: tl.constexpr):
+    if isinstance(array, tl.tuple):
+        start = array[0] + row_offset(array, at, tiling) * tiling.unit
+    else:
+        start = array + (at.place.batch * at.place.rows + at.row) * tiling.width
+    return start + at.column
+
+
+@triton.jit
+def read(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = ""):
+    """A chunk of a wide array in its own dtype; zeros if the array is absent."""
+    if array is None:
+        values = tl.zeros((1, 1, 1), tl.float32)
+    else:
+        values = tl.load(address(array, at, tiling), at.mask, 0.0, eviction_policy=evict)
+    return values
+
+
+@triton.jit
+def load(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = ""):
+    return read(array, at, tiling, evict).to(tl.float32)
+
+
+@triton.jit
+def store(array, values, at: Lanes, tiling: tl.constexpr) -> None:
+    if array is not None:
+        pointers = address(array, at, tiling)
+        tl.store(pointers, values.to(pointers.dtype.element_ty), at.mask)
+
+
+@triton.jit
+def halves(packed, at: Place, tiling: tl.constexpr):
+    """The two halves of a packed projection, as strided arrays."""
+    if isinstance(packed, tl.tuple):
+        first = packed
+    else:
+        pitch = tl.full((), 2 * tiling.width // tiling.unit, tl.int64)
+        first = (packed, at.rows * pitch, at.inner * pitch, pitch)
+    return first, (first[0] + tiling.width, first[1], first[2], first[3])
+
+
+@triton.jit
+def load_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+    """A chunk of a vector that repeats along the row if it is shorter; zeros if it is absent."""
+    if vector is None:
+        values = tl.zeros((1, 1, 1), tl.float32)
+    else:
+        start = vector[0] + at.place.batch * vector[1] * tiling.unit if isinstance(vector, tl.tuple) else vector
+        column = at.column if length == tiling.width else at.column % length
+        values = tl.load(start + column, at.in_row, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def load_scalar(scalar, at: Place):
+    if isinstance(scalar, tl.tuple):
+        value = tl.load(scalar[0] + at.batch * scalar[1])
+    elif scalar.dtype.is_ptr():
+        value = tl.load(scalar)
+    else:
+        value = scalar
+    return value.to(tl.float32)
+
+
+@triton.jit
+def statistic_address(array, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+    if isinstance(array, tl.tuple):
+        pointers = array[0] + row_offset(array, at, tiling) + at.column.to(tl.int64) * array[4]
+    else:
+        pointers = array + (at.place.batch * at.place.rows + at.row) * length + at.column
+    return pointers
+
+
+@triton.jit
+def load_statistic(array, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+    """Values from an array with `length` of them per row; zeros if it is absent."""
+    if array is None:
+        values = tl.zeros((1, 1, 1), tl.float32)
+    else:
+        values = tl.load(statistic_address(array, at, length, tiling), at.mask, 0.0)
+    return values
+
+
+@triton.jit
+def store_statistic(array, values, at: Lanes, length: tl.constexpr, tiling: tl.constexpr) -> None:
+    if array is not None:
+        tl.store(statistic_address(array, at, length, tiling), values, at.mask)
+
+
+@triton.jit
+def prefetch(array, at: Lanes, tiling: tl.constexpr) -> None:
+    """Start moving a chunk into the L2 cache. It takes no register, and nothing waits for it."""
+    if array is not None:
+        pointers = address(array, at, tiling)
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+            "=r,l,r",
+            [pointers, at.mask.to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
