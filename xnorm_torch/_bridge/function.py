@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import torch
-from torch.autograd.function import once_differentiable
 
 from xnorm._interop import Bridge, trees
 from xnorm._interop.handover import each
@@ -21,15 +20,18 @@ from xnorm_torch._bridge.graph_task import retains_graph
 def wrap(bridge: Bridge, fn: Callable[..., Any]) -> Callable[..., Any]:
     forward = program.jit_forward(fn)
 
-    @torch.compiler.disable
-    @functools.wraps(fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs, arguments = trees.split(jax, (args, kwargs), _is_input)
         arguments.require_hashable()
         needs_grad = [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]
         wanted = tuple(compress(range(len(inputs)), needs_grad)) if torch.is_grad_enabled() else ()
         results, *outputs = _JaxFunction.apply(_Call(bridge, forward, arguments, wanted), *inputs)
         return results.fill(outputs)
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        # As a decorator, `disable` would cost every user the seconds that importing Dynamo takes.
+        return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(args, kwargs)
 
     return wrapped
 
@@ -68,8 +70,12 @@ class _JaxFunction(torch.autograd.Function):
         return trace.results, *outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, _: None, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "wrap_jax has no second derivative, so create_graph=True cannot pass through it. "
+                "Take the inner derivative with jax.grad, inside the wrapped function"
+            )
         ctx.saved_tensors  # noqa: B018 (reading them raises after a write, or if the graph has been freed)
         call, trace, residuals = ctx.call, ctx.trace, ctx.residuals
         if not retains_graph():
