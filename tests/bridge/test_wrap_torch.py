@@ -57,6 +57,20 @@ def test_nested_arguments_and_results(transform, device):
     assert_close(ours(*args), theirs(*args))
 
 
+def test_shard_map_sums_over_the_shards():
+    def loss_and_grads(sin_times):
+        def loss(x, w):
+            return jax.lax.psum(sin_times(x, w).sum(), "rows")
+
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "rows")
+        sharded = jax.shard_map(loss, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P())
+        return jax.jit(jax.value_and_grad(sharded, (0, 1)))(normal(4, 3), normal(3))
+
+    assert_close(
+        loss_and_grads(wrap_torch(lambda x, w: x.sin() * w)), loss_and_grads(lambda x, w: jnp.sin(x) * w)
+    )
+
+
 def test_unused_inputs_and_outputs_add_no_nan():
     wrapped = wrap_torch(lambda x, y: (x * 2, x.sqrt()))
     grads = jax.grad(lambda x, y: wrapped(x, y)[0].sum(), (0, 1))(jnp.zeros(3), jnp.ones(2))

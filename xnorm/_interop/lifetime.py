@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import os
 import threading
 import weakref
 from collections import deque
@@ -35,6 +36,8 @@ class SharedGpu:
         self._in_use: deque[tuple[list[Any], list[Any]]] = deque()  # (JAX's memory, events to outlast)
         self._releasing = threading.Lock()
         gc.callbacks.append(self._after_collection)
+        if hasattr(os, "register_at_fork"):  # a forked data loader must not call CUDA: it never releases
+            os.register_at_fork(after_in_child=lambda: self._releasing.acquire(blocking=False))
 
     def lend(self, tensor: Any) -> Any:
         """A JAX array on PyTorch's memory."""

@@ -28,7 +28,20 @@ def call_torch(
     if not out_types:
         return []
     # One call per element is right for any function; `torch.vmap` has no rule for many.
-    return buffer_callback(callback, list(out_types), vmap_method="sequential")(*operands)
+    results = buffer_callback(callback, list(out_types), vmap_method="sequential")(*operands)
+    return varying_like(results, jax.tree.leaves(operands))
+
+
+def varying_like(arrays: Sequence[jax.Array], others: Sequence[jax.Array]) -> list[jax.Array]:
+    """Under `shard_map`, mark `arrays` as differing over each mesh axis that one of `others` differs over."""
+
+    def axes(array: jax.Array) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    wanted = frozenset().union(*map(axes, others))
+    return [
+        jax.lax.pcast(x, tuple(wanted - axes(x)), to="varying") if wanted - axes(x) else x for x in arrays
+    ]
 
 
 @contextlib.contextmanager

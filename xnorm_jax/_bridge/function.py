@@ -15,13 +15,15 @@ from jax.custom_derivatives import SymbolicZero
 
 from xnorm._interop import Bridge, trees
 from xnorm_jax._bridge.call import Call
-from xnorm_jax._bridge.callback import call_torch
+from xnorm_jax._bridge.callback import call_torch, varying_like
 
 
 def wrap(bridge: Bridge, fn: Callable[..., Any], out_type: Any) -> Callable[..., Any]:
     @functools.partial(jax.jit, static_argnums=0)  # so that an eager call compiles once, not every time
     def run(arguments: trees.Skeleton, inputs: list[jax.Array]) -> tuple[list[jax.Array], _Results]:
         call = Call(bridge, fn, arguments, inputs, out_type)
+        # Outside the custom gradient, this has JAX sum a replicated input's gradient over the shards.
+        inputs = varying_like(inputs, inputs)
         return _differentiable(call)(*inputs), _Results(call.results)
 
     @functools.wraps(fn, updated=())
@@ -43,7 +45,7 @@ class _Results:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return isinstance(leaf, jax.Array | np.ndarray)
 
 
 def _differentiable(call: Call) -> Callable[..., list[jax.Array]]:

@@ -64,7 +64,7 @@ def jit_forward(fn: Callable[..., Any]) -> Callable[..., tuple[list[jax.Array], 
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return isinstance(leaf, jax.Array | np.ndarray)
 
 
 def _transpose(
