@@ -1,0 +1,253 @@
+"""Models from `transformers`: small configurations, and two with real weights."""
+
+import copy
+import importlib
+import itertools
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from xnorm_torch import patch
+
+from .common import assert_close, assert_same_function, patched_copy
+
+transformers = pytest.importorskip("transformers")
+
+ATTENTION = {
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+CONFIGS = {
+    "llama": ATTENTION,
+    "gemma3_text": ATTENTION,
+    "phi3": ATTENTION,
+    "qwen3": ATTENTION,
+    "olmo2": ATTENTION,
+    "cohere": ATTENTION | {"use_qk_norm": True},
+    "mamba2": {"num_heads": 8, "head_dim": 8, "n_groups": 2, "state_size": 8, "chunk_size": 4},
+    "qwen3_next": ATTENTION
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
+}
+
+
+def build(family):
+    tokens = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(family, use_cache=False, **tokens, **sizes, **CONFIGS[family])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # weights of exactly 0 or 1 would hide a wrong offset
+        for name in norms_of(model):
+            weight = model.get_submodule(name).weight
+            weight += 0.2 * torch.randn_like(weight)
+    return model
+
+
+def norms_of(model):
+    return {name for name, module in model.named_modules() if "Norm" in type(module).__name__}
+
+
+def mlps_of(model):
+    return {name for name, module in model.named_modules() if type(module).__name__.endswith("MLP")}
+
+
+def tokens(device="cpu"):
+    return torch.randint(3, 64, (2, 7), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def assert_same_step(ours, stock, device="cpu"):
+    outputs = []
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        outputs.append(model(tokens(device), labels=tokens(device)))
+        outputs[-1].loss.backward()
+    assert_close(outputs[0].logits, outputs[1].logits)
+    for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert (mine.grad is None) == (theirs.grad is None)
+        if mine.grad is not None:
+            assert_close(mine.grad, theirs.grad)
+
+
+@pytest.fixture(autouse=True)
+def _no_fla(monkeypatch):
+    """Where it is installed, Qwen3-Next takes a delta rule from FLA that runs only on a GPU."""
+    monkeypatch.setitem(sys.modules, "fla", None)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_logits_and_gradients_match(family, calls):
+    stock = build(family)
+    ours, report = patched_copy(stock)
+    assert report.swapped.keys() == norms_of(stock) | mlps_of(stock)
+    assert all(name.endswith("experts") for name in report.skipped)
+    assert_same_step(ours, stock)
+    assert len(calls) == len(report.swapped)
+
+
+def test_with_the_kernels():
+    stock = build("gemma3_text")
+    assert_same_step(patched_copy(stock, backend="interpret")[0], stock)
+
+
+def norm_class(family, name):
+    return getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
+
+
+NORM_CLASSES = {
+    "llama": "LlamaRMSNorm",
+    "t5": "T5LayerNorm",
+    "olmo2": "Olmo2RMSNorm",
+    "gemma3": "Gemma3RMSNorm",
+    "qwen3_next": "Qwen3NextRMSNormGated",
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", [*NORM_CLASSES, "torch"])
+def test_output_dtypes_are_kept(family, device, calls):
+    stock = nn.LayerNorm(16) if family == "torch" else norm_class(family, NORM_CLASSES[family])(16)
+    ours, _ = patched_copy(stock.to(device))
+    dtypes = [torch.float32, torch.bfloat16] + [torch.float16] * (device == "cpu")
+    for weights, inputs, autocast in itertools.product(dtypes, dtypes, (False, True)):
+        if family == "torch" and weights not in (inputs, torch.float32 if autocast else inputs):
+            continue  # PyTorch refuses these
+        args = [torch.randn(3, 16, dtype=inputs, device=device)] * (2 if family == "qwen3_next" else 1)
+        calls.clear()
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            assert ours.to(weights)(*args).dtype == stock.to(weights)(*args).dtype
+        assert calls
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_bf16_is_no_further_from_float64(family):
+    stock = norm_class(family, NORM_CLASSES[family])(512, eps=1e-6).bfloat16()
+    nn.init.normal_(stock.weight)
+    ours, _ = patched_copy(stock)
+    x, dy = torch.randn(2, 64, 512).bfloat16()
+
+    def results(function, x, weight):
+        y = function(x.requires_grad_())
+        return y, *torch.autograd.grad(y, (x, weight), dy.to(y.dtype))
+
+    w = stock.weight.double()
+    exact = results(lambda x: w * x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt(), x.double(), w)
+    for mine, theirs, truth in zip(
+        results(ours, x, ours.weight), results(stock, x, stock.weight), exact, strict=True
+    ):
+        assert (mine - truth).abs().max() <= (theirs - truth).abs().max()
+        assert (mine - truth).norm() < (theirs - truth).norm()
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_lora(patch_first, calls):
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.2, init_lora_weights=False)
+        return peft.get_peft_model(model, config).train()
+
+    stock = build("llama")
+    ours = copy.deepcopy(stock)
+    if patch_first:
+        report, ours = patch(ours), adapt(ours)
+    else:
+        report = patch(ours := adapt(ours))
+    stock = adapt(stock)
+    assert_same_step(ours, stock)
+    assert len(calls) == len(report.swapped) == 7 and not report.skipped
+    assert_close(ours.merge_and_unload()(tokens()).logits, stock.merge_and_unload()(tokens()).logits)
+
+
+def test_saves_as_a_stock_model(tmp_path):
+    stock = build("llama")
+    stock.save_pretrained(tmp_path / "stock")
+    patched_copy(stock)[0].save_pretrained(tmp_path / "ours")
+    ours, theirs = ({f.name: f.read_bytes() for f in (tmp_path / d).iterdir()} for d in ("ours", "stock"))
+    assert ours == theirs
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    assert type(loaded.model.norm) is type(stock.model.norm)
+    assert torch.equal(loaded(tokens()).logits, stock(tokens()).logits)
+
+
+@pytest.mark.parametrize(("family", "initial"), [("llama", 1), ("gemma3_text", 0)])
+def test_meta_model_is_initialised_by_class(family, initial):
+    config = build(family).config
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert norms_of(model) < patch(model).swapped.keys()
+    model.to_empty(device="cpu")
+    nn.init.constant_(model.model.norm.weight, 7)
+    model.init_weights()
+    assert (model.model.norm.weight == initial).all()
+    assert model(tokens()).logits.isfinite().all()
+
+
+def test_compiles_without_graph_breaks():
+    stock = build("gemma3_text")
+    ours, _ = patched_copy(stock)
+    assert_same_step(torch.compile(ours, backend="aot_eager", fullgraph=True), stock)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto_class", "prompt"),
+    [
+        ("google/flan-t5-small", "AutoModelForSeq2SeqLM", "Translate to German: The house is old and big."),
+        ("openai-community/gpt2", "AutoModelForCausalLM", "The capital of France is"),
+    ],
+)
+def test_real_weights_generate_the_same_text(name, auto_class, prompt, calls):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"cannot get {name} from the Hugging Face hub: {error}")
+
+    def generate():
+        inputs = tokenizer(prompt, return_tensors="pt")
+        return tokenizer.decode(model.generate(**inputs, max_new_tokens=16, do_sample=False)[0])
+
+    text = generate()
+    assert norms_of(model) <= patch(model).swapped.keys()
+    assert generate() == text and calls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "cohere", "mamba2"])
+def test_on_the_gpu(family, calls):
+    stock = build(family).cuda()
+    ours, report = patched_copy(stock, backend="triton")
+    assert_same_step(ours, stock, "cuda")
+    assert calls == ["triton"] * len(report.swapped)
+
+
+@pytest.mark.gpu
+def test_compiles_on_the_gpu():
+    layer = build("llama").model.layers[0]
+    stock = nn.Sequential(layer.input_layernorm, layer.mlp).cuda()
+    ours, _ = patched_copy(stock, backend="triton")
+    assert_same_function(torch.compile(ours, fullgraph=True), stock, torch.randn(2, 7, 32, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_small_inference_calls_stay_with_a_fused_original(calls):
+    norm = nn.LayerNorm(16, device="cuda")
+    patch(norm)
+    with torch.no_grad():
+        norm(torch.randn(1, 16, device="cuda"))
+        assert not calls
+        norm(torch.randn(2**16, 16, device="cuda"))
+    assert calls

@@ -1,0 +1,17 @@
+"""`patch`: recognise a model's norms and gated activations by what they compute, and swap them.
+
+walk        visits the modules, then commits all swaps or none
+norms, glus the two recognisers: trace, match the formula, confirm on probes
+trial       runs one module's forward once, under chosen conditions
+standin     the `self` of such a run, so that the real module is never touched
+tracer      turns the ops of a run into an expression
+algebra     expressions in a normal form, where equal formulas compare equal
+swaps       what a patched forward runs
+install     puts a swap on a module and takes it off
+report      what the user gets back
+internals   the private attributes of other libraries that all this needs
+"""
+
+from .walk import patch
+
+__all__ = ["patch"]

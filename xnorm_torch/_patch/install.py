@@ -1,0 +1,94 @@
+"""Puts a swap on a module and takes it off.
+
+The module gets a subclass of its own class, with the same name, that overrides `forward`. A forward
+bound to the instance would be simpler, but shallow copies (as `DataParallel` makes) would go on using
+the first module's weights, and the reference cycle would keep a deleted model on the GPU.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from .internals import ACCELERATE_FORWARD
+from .swaps import Swap
+
+_SWAP = "_xnorm_swap"
+_ORIGINAL = "_xnorm_original"
+
+
+def unpatched_class(instance: object) -> Any:
+    return vars(type(instance)).get(_ORIGINAL, type(instance))
+
+
+def installed_swap(module: nn.Module) -> Swap | None:
+    return vars(module).get(_SWAP)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether the instance has been given a forward that may not end up in its class's."""
+    return "forward" in vars(module) and not _bound_forwards(module)
+
+
+def install(module: nn.Module, swap: Swap) -> None:
+    if not hasattr(type(module), _ORIGINAL):
+        _set_class(module, _patched_class(type(module)))
+    vars(module)[_SWAP] = swap
+
+
+def uninstall(module: nn.Module) -> None:
+    """Where FSDP or a parametrisation has since subclassed ours, ours stays and passes calls through."""
+    vars(module).pop(_SWAP, None)
+    if unpatched_class(module) is not type(module):
+        _set_class(module, unpatched_class(module))
+
+
+def _bound_forwards(module: nn.Module) -> list[str]:
+    forward = MethodType(type(module).forward, module)
+    return [name for name in ("forward", ACCELERATE_FORWARD) if vars(module).get(name) == forward]
+
+
+def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    bound = _bound_forwards(module)
+    module.__class__ = cls
+    vars(module).update(dict.fromkeys(bound, MethodType(cls.forward, module)))
+
+
+@functools.cache
+def _patched_class(cls: Any) -> Any:
+    original = cls.forward
+
+    @functools.wraps(original, updated=())
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        swap = getattr(self, _SWAP)
+        if swap is not None:
+            inputs = _by_position(swap.arguments, args, kwargs) if kwargs else args
+            if 0 < len(inputs) <= len(swap.arguments):
+                y = swap.run(self, original, *inputs)
+                if y is not None:
+                    return y
+        return original(self, *args, **kwargs)
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
+        """Pickle finds classes by name, and this one's name leads to the original."""
+        if type(self) is not patched:
+            return cls.__reduce_ex__(self, protocol)
+        return _blank, (cls,), self.__getstate__()
+
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    members = {"forward": forward, "__reduce_ex__": __reduce_ex__, _ORIGINAL: cls, _SWAP: None}
+    patched = type(cls)(cls.__name__, (cls,), names | members)
+    return patched
+
+
+def _blank(cls: type[nn.Module]) -> nn.Module:
+    return object.__new__(_patched_class(cls))
+
+
+def _by_position(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """All the arguments in order, or none unless the keywords name just the next ones."""
+    rest = [kwargs[name] for name in names[len(args) : len(args) + len(kwargs)] if name in kwargs]
+    return (*args, *rest) if len(rest) == len(kwargs) else ()
