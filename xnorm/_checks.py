@@ -113,7 +113,9 @@ def results(spec: Spec, outputs: Arrays) -> Any:
     """A forward pass's outputs, in the form that the public functions return."""
     y = outputs["y"]
     if spec.quant_dtype is not None:
-        y = Quantized(y, outputs["static_scale" if spec.static_scale else "scale_out"], outputs.get("sum_out"))
+        y = Quantized(
+            y, outputs["static_scale" if spec.static_scale else "scale_out"], outputs.get("sum_out")
+        )
     return y if spec.residual_dtype is None else (y, outputs["residual_out"])
 
 

@@ -96,6 +96,11 @@ def forward_job(spec: Spec, *, for_backward: bool) -> Job:
     return Job(spec, tuple(outputs))
 
 
+def lead(inputs: Arrays) -> Any:
+    """The input whose device and sharding the others follow."""
+    return inputs["x"] if "x" in inputs else inputs["z"]
+
+
 def shapes_of(arrays: Arrays) -> dict[str, Shape]:
     return {name: () if isinstance(array, float) else tuple(array.shape) for name, array in arrays.items()}
 

@@ -1,1 +1,33 @@
-"""xnorm for PyTorch."""
+"""Fused norms and gated activations for PyTorch."""
+
+from xnorm_torch._bridge import from_jax, wrap_jax
+from xnorm_torch._functions import (
+    add_layer_norm,
+    add_rms_norm,
+    geglu,
+    layer_norm,
+    layer_norm_gated,
+    rms_norm,
+    rms_norm_gated,
+    swiglu,
+)
+from xnorm_torch._layers import LayerNorm, LayerNormGated, RMSNorm, RMSNormGated
+from xnorm_torch._patch import patch
+
+__all__ = [
+    "LayerNorm",
+    "LayerNormGated",
+    "RMSNorm",
+    "RMSNormGated",
+    "add_layer_norm",
+    "add_rms_norm",
+    "from_jax",
+    "geglu",
+    "layer_norm",
+    "layer_norm_gated",
+    "patch",
+    "rms_norm",
+    "rms_norm_gated",
+    "swiglu",
+    "wrap_jax",
+]

@@ -44,20 +44,35 @@ def backward(
 
     for strip in tl.range(at.strip, tl.cdiv(at.rows, tiling.rows), at.strips, num_stages=tiling.stages):
         group = tile.groups(at, strip, tiling)
-        centre = tile.load_statistic(mean, group, tiling.row_groups, tiling)
-        inverse = tile.load_statistic(rstd, group, tiling.row_groups, tiling)
+        centre = tile.load_statistic(mean, group, tiling.row_groups)
+        inverse = tile.load_statistic(rstd, group, tiling.row_groups)
         if tiling.prefetch:
             prefetch_next((dy, d_residual_out, x, z), at, strip + at.strips, tiling)
 
         # Back through the gate and the scale, and the two sums over the group.
-        held, passing, new_weight, new_bias = (), (), (), ()
+        held, new_weight, new_bias = (), (), ()
         dot, total = zeros, zeros
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, strip, i, tiling)
             w = weights[i] if tiling.hold_weight else steps.load_weight(weight, lanes, op, tiling)
-            t = terms(dy, x, z, x_bias, w, bias, centre, inverse, lanes, op, tiling, "" if tiling.hold else "evict_last")
-            held += (t,)
-            passing += (tile.read(d_residual_out, lanes, tiling),)
+            t = terms(
+                dy,
+                x,
+                z,
+                x_bias,
+                w,
+                bias,
+                centre,
+                inverse,
+                lanes,
+                op,
+                tiling,
+                None if tiling.hold else "evict_last",
+            )
+            if tiling.hold:
+                held += (
+                    (t.normal, t.d_normal, t.gate, t.gate_slope, tile.read(d_residual_out, lanes, tiling)),
+                )
             dot, total = tl.fma(t.d_normal, t.normal, dot), total + t.d_normal
             new_weight += (tl.fma(t.d_scaled, t.normal, d_weight[i]),)
             new_bias += (d_bias[i] + t.d_scaled,)
@@ -74,18 +89,19 @@ def backward(
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, strip, i, tiling)
             if tiling.hold:
-                t, carried = held[i], passing[i]
+                normal, d_normal, gate, gate_slope, carried = held[i]
             else:
                 w = weights[i] if tiling.hold_weight else steps.load_weight(weight, lanes, op, tiling)
                 t = terms(dy, x, z, x_bias, w, bias, centre, inverse, lanes, op, tiling, "evict_first")
+                normal, d_normal, gate, gate_slope = t.normal, t.d_normal, t.gate, t.gate_slope
                 carried = tile.read(d_residual_out, lanes, tiling, "evict_first")
-            dh = tl.fma(t.normal, -dot, t.d_normal)
+            dh = tl.fma(normal, -dot, d_normal)
             if op.centred:
                 dh -= total
             dh *= inverse
             if op.gate_first:
-                tile.store(d_z, dh * t.gate_slope, lanes, tiling)
-                dh *= t.gate
+                tile.store(d_z, dh * gate_slope, lanes, tiling)
+                dh *= gate
             if d_residual_out is not None:
                 dh += carried.to(tl.float32)
             tile.store(d_x, dh, lanes, tiling)
@@ -102,7 +118,9 @@ def backward(
 def prefetch_next(arrays, at: Place, strip, tiling: tl.constexpr) -> None:
     group = tile.groups(at, strip, tiling)
     within = tl.arange(0, tiling.prefetch_lanes)[None, None, :] * tiling.prefetch
-    inside = (within < tiling.chunks * tiling.chunk) & (at.piece * tiling.chunks * tiling.chunk + within < tiling.group)
+    inside = (within < tiling.chunks * tiling.chunk) & (
+        at.piece * tiling.chunks * tiling.chunk + within < tiling.group
+    )
     column = group.column * tiling.group + at.piece * tiling.chunks * tiling.chunk + within
     lanes = tile.lanes(at, strip, column, group.in_row & inside, tiling)
     for i in tl.static_range(len(arrays)):
@@ -136,10 +154,10 @@ def group_mean(values, by_piece, group: Lanes, tiling: tl.constexpr):
     per_row: tl.constexpr = tiling.row_groups * tiling.pieces
     if tiling.pieces > 1 and tiling.write:
         pieces = tile.pieces(group, tl.arange(0, tiling.piece_lanes)[None, None, :], tiling)
-        total = tl.sum(tile.load_statistic(by_piece, pieces, per_row, tiling), 2, keep_dims=True)
+        total = tl.sum(tile.load_statistic(by_piece, pieces, per_row), 2, keep_dims=True)
     else:
         total = tl.sum(values, 2, keep_dims=True)
-        tile.store_statistic(by_piece, total, tile.pieces(group, group.place.piece, tiling), per_row, tiling)
+        tile.store_statistic(by_piece, total, tile.pieces(group, group.place.piece, tiling), per_row)
     return total * (1.0 / tiling.group)
 
 
@@ -173,6 +191,8 @@ def sum_vector(partial, gradient, at: Place, length: tl.constexpr, tiling: tl.co
         total = tl.zeros((tiling.rows, tiling.chunk), tl.float32)
         for first in range(0, tl.where(at.piece * tiling.chunk < length, rows, 0), tiling.rows):
             row = first + tl.arange(0, tiling.rows)[:, None]
-            total += tl.load(partial + (at.batch * rows + row) * length + column, (row < rows) & (column < length), 0.0)
+            total += tl.load(
+                partial + (at.batch * rows + row) * length + column, (row < rows) & (column < length), 0.0
+            )
         result = tl.sum(total, 0, keep_dims=True).to(gradient.dtype.element_ty)
         tl.store(gradient + at.batch * length + column, result, column < length)

@@ -20,43 +20,44 @@ def forward(
         gates, values = z, x
 
     # Load and add.
-    lanes, sums, gate = (), (), ()
+    sums, gate = (), ()
     for i in tl.static_range(tiling.chunks):
-        lanes += (tile.chunk(at, at.strip, i, tiling),)
-        sums += (steps.add(values, x_bias, residual, lanes[i], op, tiling),)
-        gate += (tile.read(gates, lanes[i], tiling),)
+        lanes = tile.chunk(at, at.strip, i, tiling)
+        sums += (steps.add(values, x_bias, residual, lanes, op, tiling),)
+        gate += (tile.read(gates, lanes, tiling),)
     if tiling.in_place:
         tl.debug_barrier()
     h = ()
     for i in tl.static_range(tiling.chunks):
-        tile.store(residual_out, sums[i], lanes[i], tiling)
+        tile.store(residual_out, sums[i], tile.chunk(at, at.strip, i, tiling), tiling)
         h += (steps.gate_first(sums[i], gate[i], op),)
 
     # Normalise, scale and gate.
     if op.norm is not None:
-        centre, inverse = statistics(h, lanes, op, tiling)
+        centre, inverse = statistics(h, at, op, tiling)
         group = tile.groups(at, at.strip, tiling)
-        tile.store_statistic(mean, centre, group, tiling.row_groups, tiling)
-        tile.store_statistic(rstd, inverse, group, tiling.row_groups, tiling)
+        tile.store_statistic(mean, centre, group, tiling.row_groups)
+        tile.store_statistic(rstd, inverse, group, tiling.row_groups)
     out = ()
     for i in tl.static_range(tiling.chunks):
+        lanes = tile.chunk(at, at.strip, i, tiling)
         v = h[i]
         if op.norm is not None:
             v = steps.normalise(v, centre, inverse, op)
-            v = steps.scale_and_shift(v, steps.load_weight(weight, lanes[i], op, tiling), bias, lanes[i], tiling)
+            v = steps.scale_and_shift(v, steps.load_weight(weight, lanes, op, tiling), bias, lanes, tiling)
         v = steps.gate_last(v, gate[i], op)
         if op.quant_dtype is None:
-            tile.store(y, v, lanes[i], tiling)
-        out += (quantise.condition(v, smooth, low, high, lanes[i], op, tiling),)
+            tile.store(y, v, lanes, tiling)
+        out += (quantise.condition(v, smooth, low, high, lanes, op, tiling),)
 
     # Quantise.
     if op.with_sum:
         where = quantise.one_per_row(at, 0, tiling)
-        tile.store_statistic(sum_out, quantise.row_total(total(out)), where, 1, tiling)
+        tile.store_statistic(sum_out, quantise.row_total(total(out)), where, 1)
     if op.static_scale:
         fixed = quantise.static_scale(scale, static_scale, at)
         for i in tl.static_range(tiling.chunks):
-            tile.store(y, quantise.encode(out[i], fixed, op), lanes[i], tiling)
+            tile.store(y, quantise.encode(out[i], fixed, op), tile.chunk(at, at.strip, i, tiling), tiling)
     elif op.dynamic_scale:
         quantise_dynamically(out, y, scale_out, at, op, tiling)
 
@@ -71,7 +72,7 @@ def total(chunks):
 
 
 @triton.jit
-def statistics(h, lanes, op: tl.constexpr, tiling: tl.constexpr):
+def statistics(h, at: Place, op: tl.constexpr, tiling: tl.constexpr):
     """Each group's mean and inverse deviation. The variance comes from centred values."""
     mean = tl.zeros((1, 1, 1), tl.float32)
     if op.centred:
@@ -81,7 +82,7 @@ def statistics(h, lanes, op: tl.constexpr, tiling: tl.constexpr):
         if op.centred:
             d -= mean
             if i == tiling.chunks - 1:
-                d = tile.blank(d, lanes[i], tiling)
+                d = tile.blank(d, tile.chunk(at, at.strip, i, tiling), tiling)
         squares = d * d if i == 0 else tl.fma(d, d, squares)  # noqa: F821
     return mean, steps.inverse_deviation(tl.sum(squares, 2, keep_dims=True), tiling.group, op)
 

@@ -32,7 +32,7 @@ def clip(values, low, high):
 @triton.jit
 def condition(y, smooth, low, high, at: Lanes, op: tl.constexpr, tiling: tl.constexpr):
     """The values to quantise: `y` as it would be stored, smoothed and clamped."""
-    v = rounded(y, tl.constexpr(op.out_dtype))
+    v = rounded(y, op.out_dtype)
     if smooth is not None:
         v *= tile.load_vector(smooth, at, tiling.width, tiling)
     if low is not None:
@@ -85,14 +85,16 @@ def quantise_runs(v, y, scale_out, at: Place, index, op: tl.constexpr, tiling: t
     count: tl.constexpr = tiling.chunk // op.quant_group
     runs = tl.reshape(v, (tiling.rows, tiling.groups, count, op.quant_group))
     scale = dynamic_scale(largest(tl.abs(runs), 3), op)
-    tile.store(y, tl.reshape(encode(runs, scale, op), v.shape), tile.chunk(at, at.strip, index, tiling), tiling)
+    tile.store(
+        y, tl.reshape(encode(runs, scale, op), v.shape), tile.chunk(at, at.strip, index, tiling), tiling
+    )
 
     group = tile.groups(at, at.strip, tiling)
     per_group: tl.constexpr = tiling.group // op.quant_group
     run = (at.piece * tiling.chunks + index) * count + tl.arange(0, count)[None, None, :]
     where = tile.lanes(at, at.strip, group.column * per_group + run, group.in_row & (run < per_group), tiling)
     scale = tl.reshape(scale, (tiling.rows, tiling.groups, count))
-    tile.store_statistic(scale_out, scale, where, tiling.width // op.quant_group, tiling)
+    tile.store_statistic(scale_out, scale, where, tiling.width // op.quant_group)
 
 
 @triton.jit
@@ -115,10 +117,10 @@ def quantise_groups(v, y, scale_out, at: Place, op: tl.constexpr, tiling: tl.con
     amax = largest(amax, 2)
     if op.quant_group is None:
         scale = dynamic_scale(largest(amax, 1), op)
-        tile.store_statistic(scale_out, scale, one_per_row(at, 0, tiling), 1, tiling)
+        tile.store_statistic(scale_out, scale, one_per_row(at, 0, tiling), 1)
     else:
         scale = dynamic_scale(amax, op)
-        tile.store_statistic(scale_out, scale, tile.groups(at, at.strip, tiling), tiling.row_groups, tiling)
+        tile.store_statistic(scale_out, scale, tile.groups(at, at.strip, tiling), tiling.row_groups)
     for i in tl.static_range(tiling.chunks):
         tile.store(y, encode(v[i], scale, op), tile.chunk(at, at.strip, i, tiling), tiling)
 

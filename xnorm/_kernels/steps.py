@@ -64,14 +64,14 @@ def activate(gate, op: tl.constexpr):
 
 
 @triton.jit
-def add(x, x_bias, residual, at: Lanes, op: tl.constexpr, tiling: tl.constexpr, evict: tl.constexpr = ""):
+def add(x, x_bias, residual, at: Lanes, op: tl.constexpr, tiling: tl.constexpr, evict: tl.constexpr = None):
     """`x + x_bias + residual`, rounded as `residual_out` is."""
     h = load(x, at, tiling, evict)
     if x_bias is not None:
         h += load_vector(x_bias, at, tiling.width, tiling)
     if residual is not None:
         h += load(residual, at, tiling, evict)
-    return rounded(h, tl.constexpr(op.residual_dtype))
+    return rounded(h, op.residual_dtype)
 
 
 @triton.jit

@@ -34,12 +34,12 @@ def stream(
     if tiling.measure:
         centre, squares = measure(values, x_bias, residual, gates, at, op, tiling)
         if tiling.pieces > 1:
-            tile.store_statistic(piece_mean, centre, piece, per_row, tiling)
-            tile.store_statistic(piece_squares, squares, piece, per_row, tiling)
+            tile.store_statistic(piece_mean, centre, piece, per_row)
+            tile.store_statistic(piece_squares, squares, piece, per_row)
         else:
             moments = (centre, steps.inverse_deviation(squares, tiling.group, op))
-            tile.store_statistic(mean, moments[0], group, tiling.row_groups, tiling)
-            tile.store_statistic(rstd, moments[1], group, tiling.row_groups, tiling)
+            tile.store_statistic(mean, moments[0], group, tiling.row_groups)
+            tile.store_statistic(rstd, moments[1], group, tiling.row_groups)
 
     if tiling.survey:
         amax = tl.zeros((tiling.rows, tiling.groups, tiling.chunk), tl.float32)
@@ -47,16 +47,16 @@ def stream(
             amax = quantise.larger(amax, tl.abs(produce(inputs, moments, at, i, op, tiling, "evict_last")[2]))
         amax = quantise.largest(amax, 2)
         if tiling.pieces > 1:
-            tile.store_statistic(piece_amax, amax, piece, per_row, tiling)
+            tile.store_statistic(piece_amax, amax, piece, per_row)
         else:
             step = quantise.dynamic_scale(amax, op)
-            tile.store_statistic(scale_out, step, group, tiling.row_groups, tiling)
+            tile.store_statistic(scale_out, step, group, tiling.row_groups)
 
     if tiling.write:
         if op.static_scale:
             step = quantise.static_scale(scale, static_scale, at)
         elif op.dynamic_scale and not tiling.survey:
-            step = tile.load_statistic(scale_out, group, tiling.row_groups, tiling)
+            step = tile.load_statistic(scale_out, group, tiling.row_groups)
         if tiling.in_place:
             tl.debug_barrier()
         total = tl.zeros((tiling.rows, tiling.groups, tiling.chunk), tl.float32)
@@ -73,8 +73,8 @@ def stream(
                 tile.store(y, quantise.encode(v, step, op), lanes, tiling)
             total += v
         where = quantise.one_per_row(at, at.block * tiling.pieces + at.piece, tiling)
-        tile.store_statistic(sum_out, quantise.row_total(total), where, 1, tiling)
-        tile.store_statistic(piece_sum, quantise.row_total(total), where, tiling.blocks * tiling.pieces, tiling)
+        tile.store_statistic(sum_out, quantise.row_total(total), where, 1)
+        tile.store_statistic(piece_sum, quantise.row_total(total), where, tiling.blocks * tiling.pieces)
 
 
 @triton.jit
@@ -136,11 +136,13 @@ def look_up(statistic, at: Lanes, op: tl.constexpr, tiling: tl.constexpr):
         where = quantise.one_per_row(at.place, 0, tiling)
     else:
         where = Lanes(at.place, at.row, at.column // size, at.in_row, at.mask)
-    return tile.load_statistic(statistic, where, tiling.width // size, tiling)
+    return tile.load_statistic(statistic, where, tiling.width // size)
 
 
 @triton.jit
-def merge_moments(piece_mean, piece_squares, mean, rstd, sizes, op: tl.constexpr, tiling: tl.constexpr) -> None:
+def merge_moments(
+    piece_mean, piece_squares, mean, rstd, sizes, op: tl.constexpr, tiling: tl.constexpr
+) -> None:
     """Join a group's pieces into its statistics. `tiling` is the sweep's, with one program per group."""
     at = tile.place(sizes, tiling.unsplit)
     group = tile.groups(at, at.strip, tiling)
@@ -149,29 +151,33 @@ def merge_moments(piece_mean, piece_squares, mean, rstd, sizes, op: tl.constexpr
     span: tl.constexpr = tiling.chunks * tiling.chunk
     centre, squares = merge(
         tl.minimum(tl.maximum(tiling.group - index * span, 0), span).to(tl.float32),
-        tile.load_statistic(piece_mean, pieces, tiling.row_groups * tiling.pieces, tiling),
-        tile.load_statistic(piece_squares, pieces, tiling.row_groups * tiling.pieces, tiling),
+        tile.load_statistic(piece_mean, pieces, tiling.row_groups * tiling.pieces),
+        tile.load_statistic(piece_squares, pieces, tiling.row_groups * tiling.pieces),
         op,
     )
-    tile.store_statistic(mean, centre, group, tiling.row_groups, tiling)
-    tile.store_statistic(rstd, steps.inverse_deviation(squares, tiling.group, op), group, tiling.row_groups, tiling)
+    tile.store_statistic(mean, centre, group, tiling.row_groups)
+    tile.store_statistic(rstd, steps.inverse_deviation(squares, tiling.group, op), group, tiling.row_groups)
 
 
 @triton.jit
-def merge_ranges(piece_amax, piece_sum, scale_out, sum_out, sizes, op: tl.constexpr, tiling: tl.constexpr) -> None:
+def merge_ranges(
+    piece_amax, piece_sum, scale_out, sum_out, sizes, op: tl.constexpr, tiling: tl.constexpr
+) -> None:
     """Join a group's pieces into its scale, or a row's into its sum."""
     if scale_out is not None:
         at = tile.place(sizes, tiling.unsplit)
         group = tile.groups(at, at.strip, tiling)
         pieces = tile.pieces(group, tl.arange(0, tiling.piece_lanes)[None, None, :], tiling)
-        amax = tile.load_statistic(piece_amax, pieces, tiling.row_groups * tiling.pieces, tiling)
+        amax = tile.load_statistic(piece_amax, pieces, tiling.row_groups * tiling.pieces)
         scale = quantise.dynamic_scale(quantise.largest(amax, 2), op)
-        tile.store_statistic(scale_out, scale, group, tiling.row_groups, tiling)
+        tile.store_statistic(scale_out, scale, group, tiling.row_groups)
     else:
         at = tile.place(sizes, tiling.whole_rows)
         parts: tl.constexpr = tiling.blocks * tiling.pieces
         total = tl.zeros((tiling.rows, 1, 256), tl.float32)
         for first in range(0, parts, 256):
             part = first + tl.arange(0, 256)[None, None, :]
-            total += tile.load_statistic(piece_sum, tile.lanes(at, at.strip, part, part < parts, tiling), parts, tiling)
-        tile.store_statistic(sum_out, quantise.row_total(total), quantise.one_per_row(at, 0, tiling), 1, tiling)
+            total += tile.load_statistic(
+                piece_sum, tile.lanes(at, at.strip, part, part < parts, tiling), parts
+            )
+        tile.store_statistic(sum_out, quantise.row_total(total), quantise.one_per_row(at, 0, tiling), 1)

@@ -2,11 +2,12 @@
 
 An array arrives as a bare pointer if it is dense. Otherwise it is a tuple of the pointer and its strides:
 
-    wide arrays          (pointer, batch, outer, inner)           in units of `tiling.unit` elements
-    vectors              (pointer, batch)                         likewise; bare if all batches share it
-    statistics           (pointer, batch, outer, inner, column)   in elements
-    scalars              (pointer, batch)                         in elements; or a bare pointer, or a float
+    wide arrays   (pointer, rows)           in units of `tiling.unit` elements
+    vectors       (pointer, batch)          likewise; bare if all batches share it
+    statistics    (pointer, rows, column)   in elements
+    scalars       (pointer, batch)          in elements; or a bare pointer, or a float
 
+`rows` is the strides (batch, row), or (batch, inner, outer, rows per outer step) for two leading strides.
 Strides are run-time values, so a new sequence length compiles nothing. The compile-time unit tells the
 compiler how they are aligned, which keeps 128-bit loads. Offsets are 64-bit.
 """
@@ -25,7 +26,6 @@ class Place(NamedTuple):
     block: tl.tensor  # which tile of groups
     piece: tl.tensor  # which piece of a group that is split between programs
     rows: tl.tensor
-    inner: tl.tensor
     strips: tl.tensor
 
 
@@ -41,18 +41,18 @@ class Lanes(NamedTuple):
 
 @triton.jit
 def place(sizes, tiling: tl.constexpr) -> Place:
-    """Decode the program's number. `sizes` is (rows per batch, rows per outer step, strips per batch)."""
+    """Decode the program's number. `sizes` is (rows, strips), both per batch."""
     number = tl.program_id(0)
     if tiling.reverse:
         number = tl.num_programs(0) - 1 - number
     piece = number % tiling.pieces
     block = number // tiling.pieces % tiling.blocks
     strip = (number // (tiling.pieces * tiling.blocks)).to(tl.int64)
-    rows, inner, strips = sizes[0].to(tl.int64), sizes[1].to(tl.int64), sizes[2].to(tl.int64)
+    rows, strips = sizes[0].to(tl.int64), sizes[1].to(tl.int64)
     batch = strip * 0
     if tiling.batched:
         batch, strip = strip // strips, strip % strips
-    return Place(batch, strip, block, piece, rows, inner, strips)
+    return Place(batch, strip, block, piece, rows, strips)
 
 
 @triton.jit
@@ -99,26 +99,25 @@ def blank(values, at: Lanes, tiling: tl.constexpr):
 
 
 @triton.jit
-def row_offset(array, at: Lanes, tiling: tl.constexpr):
-    offset = at.place.batch * array[1]
-    if tiling.two_strides:
-        offset += at.row // at.place.inner * array[2] + at.row % at.place.inner * array[3]
+def row_offset(strides, at: Lanes):
+    if len(strides) == 2:
+        offset = at.row * strides[1]
     else:
-        offset += at.row * array[3]
-    return offset
+        offset = at.row % strides[3] * strides[1] + at.row // strides[3] * strides[2]
+    return at.place.batch * strides[0] + offset
 
 
 @triton.jit
 def address(array, at: Lanes, tiling: tl.constexpr):
     if isinstance(array, tl.tuple):
-        start = array[0] + row_offset(array, at, tiling) * tiling.unit
+        start = array[0] + row_offset(array[1], at) * tiling.unit
     else:
         start = array + (at.place.batch * at.place.rows + at.row) * tiling.width
     return start + at.column
 
 
 @triton.jit
-def read(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = ""):
+def read(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
     """A chunk of a wide array in its own dtype; zeros if the array is absent."""
     if array is None:
         values = tl.zeros((1, 1, 1), tl.float32)
@@ -128,7 +127,7 @@ def read(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = ""):
 
 
 @triton.jit
-def load(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = ""):
+def load(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
     return read(array, at, tiling, evict).to(tl.float32)
 
 
@@ -146,8 +145,8 @@ def halves(packed, at: Place, tiling: tl.constexpr):
         first = packed
     else:
         pitch = tl.full((), 2 * tiling.width // tiling.unit, tl.int64)
-        first = (packed, at.rows * pitch, at.inner * pitch, pitch)
-    return first, (first[0] + tiling.width, first[1], first[2], first[3])
+        first = (packed, (at.rows * pitch, pitch))
+    return first, (first[0] + tiling.width, first[1])
 
 
 @triton.jit
@@ -156,7 +155,9 @@ def load_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
     if vector is None:
         values = tl.zeros((1, 1, 1), tl.float32)
     else:
-        start = vector[0] + at.place.batch * vector[1] * tiling.unit if isinstance(vector, tl.tuple) else vector
+        start = (
+            vector[0] + at.place.batch * vector[1] * tiling.unit if isinstance(vector, tl.tuple) else vector
+        )
         column = at.column if length == tiling.width else at.column % length
         values = tl.load(start + column, at.in_row, 0.0).to(tl.float32)
     return values
@@ -174,28 +175,28 @@ def load_scalar(scalar, at: Place):
 
 
 @triton.jit
-def statistic_address(array, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+def statistic_address(array, at: Lanes, length: tl.constexpr):
     if isinstance(array, tl.tuple):
-        pointers = array[0] + row_offset(array, at, tiling) + at.column.to(tl.int64) * array[4]
+        pointers = array[0] + row_offset(array[1], at) + at.column.to(tl.int64) * array[2]
     else:
         pointers = array + (at.place.batch * at.place.rows + at.row) * length + at.column
     return pointers
 
 
 @triton.jit
-def load_statistic(array, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+def load_statistic(array, at: Lanes, length: tl.constexpr):
     """Values from an array with `length` of them per row; zeros if it is absent."""
     if array is None:
         values = tl.zeros((1, 1, 1), tl.float32)
     else:
-        values = tl.load(statistic_address(array, at, length, tiling), at.mask, 0.0)
+        values = tl.load(statistic_address(array, at, length), at.mask, 0.0)
     return values
 
 
 @triton.jit
-def store_statistic(array, values, at: Lanes, length: tl.constexpr, tiling: tl.constexpr) -> None:
+def store_statistic(array, values, at: Lanes, length: tl.constexpr) -> None:
     if array is not None:
-        tl.store(statistic_address(array, at, length, tiling), values, at.mask)
+        tl.store(statistic_address(array, at, length), values, at.mask)
 
 
 @triton.jit

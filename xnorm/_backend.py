@@ -1,0 +1,86 @@
+"""Which backend serves a call, and why the kernels cannot when they cannot."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import NamedTuple
+
+_warned: set[str] = set()
+
+
+class Unavailable(ValueError, RuntimeError):
+    """The backend that was asked for cannot run this call."""
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.reason}; to mend it: {self.remedy}"
+
+
+def choose(
+    backend: str, *, gpu: bool, where: str, float64: bool, obstacle: Callable[[], Obstacle | None]
+) -> str:
+    """Resolve `backend` to "triton", "native" or "interpret". `obstacle` says why a GPU cannot have kernels."""
+    if backend == "native" or (backend == "auto" and (float64 or not gpu)):
+        return "native"
+    if float64:
+        raise Unavailable(f"backend must be 'auto' or 'native' for float64, got {backend!r}")
+    if backend == "triton" and not gpu:
+        raise Unavailable(f"backend='triton' needs an NVIDIA or AMD GPU, got arrays on {where}")
+
+    found = triton_obstacle() if backend == "interpret" else obstacle()
+    if found is None:
+        return "interpret" if backend == "interpret" else "triton"
+    if backend != "auto":
+        raise Unavailable(f"backend={backend!r} cannot run: {found}")
+    if found.reason not in _warned:
+        _warned.add(found.reason)
+        warnings.warn(f"xnorm is using its slower native backend: {found}", RuntimeWarning, stacklevel=2)
+    return "native"
+
+
+def version(*distributions: str) -> str | None:
+    """The version of the first of these that is installed."""
+    for name in distributions:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def release(text: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", text)[:3])
+
+
+def triton_obstacle() -> Obstacle | None:
+    remedy = 'pip install "triton>=3.6"'
+    try:
+        import triton
+    except ImportError as error:
+        return Obstacle(f"triton cannot be imported ({error})", remedy)
+    if release(triton.__version__) < (3, 6):
+        return Obstacle(f"triton {triton.__version__} is older than 3.6", remedy)
+    return None
+
+
+def jax_triton_obstacle() -> Obstacle | None:
+    if sys.version_info < (3, 12):
+        return Obstacle("jax-triton 0.4 needs Python 3.12", "python3.12 -m venv .venv, and install there")
+    # Without its dependencies, jax-triton leaves in place the triton that torch pins.
+    remedy = 'pip install -U --no-deps "jax-triton>=0.4.1"'
+    if find_spec("jax_triton") is None:
+        return Obstacle("jax-triton is not installed", remedy)
+    if release(version("jax-triton") or "0.4.1") < (0, 4, 1):
+        return Obstacle(f"jax-triton {version('jax-triton')} is older than 0.4.1", remedy)
+    if release(version("jax") or "0.11") < (0, 11):
+        return Obstacle(f"jax {version('jax')} is older than 0.11", 'pip install -U "jax[cuda13]"')
+    return triton_obstacle()

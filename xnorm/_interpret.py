@@ -1,0 +1,102 @@
+"""Run a launch on host memory, through Triton's interpreter.
+
+This is the one user of `triton.runtime.interpreter`, which is private. Its public door is an environment
+variable that turns off compiling for the whole process, and it needs mending besides: it truncates to
+bf16, misrounds fp8, rounds twice in `fma`, and cannot loop to a run-time bound under current NumPy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language import core  # noqa: F401  (the interpreter patches the modules that it finds here)
+from triton.runtime import interpreter
+
+from xnorm._compile import LANGUAGE_LOCK, TRITON_TYPES, parameters
+from xnorm._kernels import KERNELS
+from xnorm._plan import NUMBER, Launch, Operand
+
+_NUMPY_TYPES = {short: np.dtype(getattr(ml_dtypes, name, name)) for name, short in TRITON_TYPES.items()}
+
+
+def interpret(launch: Launch, arrays: Mapping[str, Operand], addresses: Mapping[str, Any]) -> None:
+    """Run a launch. `addresses` has each array's address, or the float that stands for it."""
+    with LANGUAGE_LOCK, _interpreting(), np.errstate(all="ignore"):
+        arguments = dict.fromkeys(parameters(launch))
+        arguments.update(sizes=_integers(launch.sizes), op=launch.op, tiling=launch.tiling)
+        for parameter, (name, strides) in {**launch.reads, **launch.writes}.items():
+            if arrays[name].dtype == NUMBER:
+                arguments[parameter] = _scalar(addresses[name], np.float32, tl.float32)
+            else:
+                pointer_type = tl.str_to_ty(f"*{TRITON_TYPES[arrays[name].dtype]}", None)
+                pointer = _scalar(addresses[name], np.uint64, pointer_type)
+                arguments[parameter] = (pointer, *_integers(strides)) if strides else pointer
+
+        builder = interpreter.interpreter_builder
+        builder.set_grid_dim(launch.programs, 1, 1)
+        for program in range(launch.programs):
+            builder.set_grid_idx(program, 0, 0)
+            KERNELS[launch.kernel].fn(**arguments)
+
+
+def _scalar(value: Any, storage: Any, dtype: Any) -> Any:
+    return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
+
+
+def _integers(values: Any) -> Any:
+    if isinstance(values, tuple):
+        return tuple(_integers(value) for value in values)
+    return _scalar(values, np.int64, tl.int64)
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    patches = interpreter._patch_lang(interpret)
+    try:
+        patches.set_attr(triton.JITFunction, "__call__", lambda self, *args, **kw: self.fn(*args, **kw))
+        patches.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        patches.set_attr(tl, "tuple", tuple)
+        patches.set_attr(tl, "range", _range)
+        patches.set_attr(tl, "inline_asm_elementwise", lambda *args: None)  # used for cache hints alone
+        patches.set_attr(interpreter, "_convert_float", _convert_float)
+        patches.set_attr(interpreter.InterpreterBuilder, "create_fma", _fma)
+        patches.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
+        yield
+    finally:
+        patches.restore()
+
+
+def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    """A run-time loop, whose counter is a tensor as it is when compiled."""
+    wide = any(isinstance(bound, tl.tensor) and bound.dtype == tl.int64 for bound in bounds)
+    for value in range(*bounds):
+        yield _scalar(value, np.int64, tl.int64) if wide else _scalar(value, np.int32, tl.int32)
+
+
+def _convert_float(data: Any, source: Any, target: Any, rounding: Any) -> Any:
+    values = data.view(_NUMPY_TYPES[source.name])
+    if target.is_fp8():  # a GPU saturates
+        limit = float(ml_dtypes.finfo(_NUMPY_TYPES[target.name]).max)
+        values = np.clip(values, -limit, limit)
+    return values.astype(_NUMPY_TYPES[target.name])
+
+
+def _fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _reduce_by_halves(reduction: Any, operands: Any) -> Any:
+    """A reduction with a custom step, an array at a time instead of an element at a time."""
+    (operand,) = operands
+    data, axis = operand.handle.data, reduction.axis
+    while data.shape[axis] > 1:
+        halves = [reduction.to_tensor(half, operand.dtype) for half in np.split(data, 2, axis)]
+        data = reduction.combine_fn.fn(*halves).handle.data
+    return [reduction.to_tensor(data if reduction.keep_dims else data.squeeze(axis), operand.dtype)]

@@ -1,0 +1,65 @@
+"""JAX's arrays, as the core sees them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xnorm import _formula
+from xnorm._checks import Facts, Framework
+from xnorm._spec import Arrays, Job
+
+
+def _facts(value: Any) -> Facts | None:
+    return Facts(tuple(value.shape), str(value.dtype), None) if isinstance(value, jax.Array) else None
+
+
+def _dtype_name(value: Any) -> str | None:
+    try:
+        return None if value is None else str(np.dtype(value))
+    except TypeError:
+        return None
+
+
+JAX = Framework(_facts, _dtype_name)
+
+
+def _rounded(array: jax.Array, dtype: str) -> jax.Array:
+    # XLA may drop a cast there and back, as "excess precision". It keeps `reduce_precision`.
+    narrowed = array.astype(dtype).astype(array.dtype)
+    bits = jnp.finfo(dtype).nmant
+    if bits >= jnp.finfo(array.dtype).nmant:
+        return array
+    return lax.reduce_precision(narrowed, jnp.finfo(array.dtype).nexp, bits)
+
+
+def _amax(array: jax.Array) -> jax.Array:
+    # XLA's vectorised maximum on the CPU can lose a NaN.
+    return jnp.where(jnp.isnan(array).any(-1, keepdims=True), jnp.nan, array.max(-1, keepdims=True))
+
+
+NAMESPACE = _formula.Namespace(
+    dtype=lambda a: str(a.dtype),
+    cast=lambda a, dtype: a.astype(dtype),
+    rounded=_rounded,
+    sum=lambda a: a.sum(-1, keepdims=True),
+    amax=_amax,
+    rsqrt=lax.rsqrt,
+    sigmoid=lax.logistic,
+    erf=lax.erf,
+    rint=jnp.rint,
+    clip=jnp.clip,
+    where=jnp.where,
+    frexp=jnp.frexp,
+    stop_gradient=lax.stop_gradient,
+    vjp=jax.vjp,
+)
+
+
+def by_formula(job: Job, inputs: Arrays) -> Arrays:
+    """Run a job in JAX's own ops."""
+    return _formula.run(NAMESPACE, job, inputs)

@@ -1,0 +1,193 @@
+"""Run a job on each device's shard, under any kind of mesh axis.
+
+Rows may be split anyhow, and the width at group boundaries. Any other layout is gathered first.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from xnorm._partition import column_unit, splits_width
+from xnorm._spec import SCALARS, VECTORS, Arrays, Job, Shape, Spec, lead, output_shapes, row_shape, shapes_of
+from xnorm_jax._launch import launch
+
+
+def conform(spec: Spec, inputs: Arrays) -> Arrays:
+    """Give the inputs the types that `run` works in. JAX then converts their gradients back."""
+    varying = frozenset().union(*map(_varying, inputs.values()))
+    inputs = {name: _vary(array, varying) for name, array in inputs.items()}
+    mesh = _mesh(inputs)
+    if not mesh.explicit_axes:
+        return inputs
+    return _reshard(
+        inputs, mesh, _layout(spec, mesh, jax.typeof(lead(inputs)).sharding.spec, shapes_of(inputs))
+    )
+
+
+def run(job: Job, backend: str, inputs: Arrays) -> Arrays:
+    mesh = _mesh(inputs)
+    if mesh.explicit_axes:
+        outputs = _explicit(job, backend, mesh, inputs)
+    elif mesh.auto_axes or (mesh.empty and jax.device_count() > 1):  # `jit` may yet bring a mesh
+        outputs = _auto(job, backend, inputs)
+    else:
+        outputs = launch(job, backend, inputs)
+    varying = frozenset().union(*map(_varying, inputs.values()))
+    return {name: _vary(array, varying) for name, array in outputs.items()}
+
+
+def _explicit(job: Job, backend: str, mesh: Any, inputs: Arrays) -> Arrays:
+    shapes = shapes_of(inputs)
+    shapes.update(output_shapes(job, shapes))
+    layout = _layout(job.spec, mesh, jax.typeof(lead(inputs)).sharding.spec, shapes)
+    mapped = jax.shard_map(
+        functools.partial(_on_shard, run, job, backend, layout),
+        mesh=mesh,
+        axis_names=frozenset(mesh.explicit_axes),
+        in_specs=({name: layout[name] for name in inputs},),
+        out_specs={name: layout[name] for name in job.names},
+        check_vma=False,
+    )
+    return mapped(_reshard(inputs, mesh, layout))
+
+
+def _auto(job: Job, backend: str, inputs: Arrays) -> Arrays:
+    names, shapes = list(inputs), shapes_of(inputs)
+    shapes.update(output_shapes(job, shapes))
+
+    def flat(function: Any) -> Any:
+        def on_tuples(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            outputs = function(dict(zip(names, arrays, strict=True)))
+            return tuple(outputs[name] for name in job.names)
+
+        return on_tuples
+
+    def partition(mesh: Any, arguments: Any, results: Any) -> Any:
+        layout = _layout(job.spec, mesh, lead(dict(zip(names, arguments, strict=True))).sharding.spec, shapes)
+        # XLA lowers this function on its own, where a callback to the interpreter crashes the process.
+        local = functools.partial(
+            _on_shard, launch, job, "native" if backend == "interpret" else backend, layout
+        )
+        shardings = {name: NamedSharding(mesh, spec) for name, spec in layout.items()}
+        return mesh, flat(local), tuple(shardings[n] for n in job.names), tuple(shardings[n] for n in names)
+
+    op = custom_partitioning(flat(functools.partial(launch, job, backend)))
+    op.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+        sharding_rule=_rule(job, names, shapes),
+    )
+    return dict(zip(job.names, op(*inputs.values()), strict=True))
+
+
+def _on_shard(inner: Any, job: Job, backend: str, layout: dict[str, PartitionSpec], inputs: Arrays) -> Arrays:
+    """Run on one shard, and sum each vector's gradient, in fp32, over the devices that share the vector."""
+    in_use = _axes(lead(layout))
+    sums = {
+        name: tuple(a for a in in_use if a not in _axes(layout[name]))
+        for name in job.names
+        if name in VECTORS
+    }
+    widened = tuple((name, "float32" if sums.get(name) else dtype) for name, dtype in job.outputs)
+    outputs = inner(job._replace(outputs=widened), backend, inputs)
+    return {
+        name: lax.psum(outputs[name], sums[name]).astype(dtype) if sums.get(name) else outputs[name]
+        for name, dtype in job.outputs
+    }
+
+
+def _layout(
+    spec: Spec, mesh: Any, given: PartitionSpec, shapes: Mapping[str, Shape]
+) -> dict[str, PartitionSpec]:
+    """Each array's partitioning, from that of the leading input."""
+    shape = row_shape(spec, shapes)
+
+    def devices(entry: Any) -> int:
+        return math.prod(mesh.shape[axis] for axis in _axes([entry]))
+
+    *entries, columns = (*given, *[None] * (len(shape) - len(given)))
+    rows = [
+        entry if size % devices(entry) == 0 else None for entry, size in zip(entries, shape, strict=False)
+    ]
+    if not splits_width(spec, shape[-1], devices(columns)):
+        columns = None
+
+    def of(name: str) -> PartitionSpec:
+        if name in SCALARS:
+            return PartitionSpec(*rows[: spec.batch_axes])
+        if name in VECTORS:
+            return PartitionSpec(*rows[: spec.batch_axes], columns if shapes[name][-1] == shape[-1] else None)
+        return PartitionSpec(*rows, columns)
+
+    return {name: of(name) for name in shapes}
+
+
+def _rule(job: Job, inputs: Sequence[str], shapes: Mapping[str, Shape]) -> Any:
+    """Tell Shardy which axes are the same, so that shardings propagate through the op as `_layout` has them."""
+    from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor
+
+    spec = job.spec
+    *leading, width = row_shape(spec, shapes)
+    units = width // column_unit(spec, width)
+    rows = [f"row{axis}" for axis in range(len(leading))]
+    whole: dict[str, None] = {}  # factors that must not be split
+    sizes = {}
+
+    def kept_whole(size: int) -> str:
+        whole[f"whole{size}"] = None
+        return f"whole{size}"
+
+    def factors(name: str) -> Any:
+        shape = shapes[name]
+        if name in SCALARS:
+            return ArrayMapping(*rows[: spec.batch_axes], *map(kept_whole, shape[spec.batch_axes :]))
+        last: Any = "units"
+        if units == 1 or (name in VECTORS and shape[-1] != width):
+            last = kept_whole(shape[-1])
+        elif shape[-1] != units:
+            last = CompoundFactor("units", kept_whole(shape[-1] // units))
+            sizes.update({"units": units, last[1]: shape[-1] // units})
+        return ArrayMapping(*(rows[: spec.batch_axes] if name in VECTORS else rows), last)
+
+    operands, results = tuple(map(factors, inputs)), tuple(map(factors, job.names))
+    alone = {factor for mapping in (*operands, *results) for factor in mapping if isinstance(factor, str)}
+    sizes = {factor: size for factor, size in sizes.items() if factor not in alone}
+    return SdyShardingRule(operands, results, need_replication_factors=tuple(whole), **sizes)
+
+
+def _axes(spec: Any) -> tuple[str, ...]:
+    return tuple(
+        axis for entry in spec if entry for axis in (entry if isinstance(entry, tuple) else (entry,))
+    )
+
+
+def _mesh(inputs: Arrays) -> Any:
+    meshes = [
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(array).sharding.mesh for array in inputs.values()),
+    ]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _reshard(inputs: Arrays, mesh: Any, layout: dict[str, PartitionSpec]) -> Arrays:
+    return {
+        name: jax.sharding.reshard(array, NamedSharding(mesh, layout[name])) for name, array in inputs.items()
+    }
+
+
+def _varying(array: jax.Array) -> frozenset[str]:
+    """The `shard_map` axes over which an array differs between devices."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _vary(array: jax.Array, axes: frozenset[str]) -> jax.Array:
+    missing = tuple(sorted(axes - _varying(array)))
+    return lax.pcast(array, missing, to="varying") if missing else array

@@ -1,0 +1,129 @@
+"""The rules for JAX's transforms. Outermost first, a call passes through:
+
+custom_vjp    first derivatives, by the backward kernels
+custom_jvp    derivatives of those, and of the forward pass beneath them, by the formula
+custom_vmap   a mapped axis becomes more rows, or the kernels' batch axis
+sharding      each device runs its shard
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from xnorm import _gradients
+from xnorm._partition import under_vmap
+from xnorm._spec import Arrays, Job, Spec, forward_job
+from xnorm_jax import _sharding
+from xnorm_jax._arrays import NAMESPACE, by_formula
+
+
+def forward(spec: Spec, backend: str, inputs: Arrays) -> Arrays:
+    """The forward pass on the kernels."""
+    job = job_for(spec, for_backward=False)
+    carriers = _gradients.differentiable_outputs(job)
+    inputs = {
+        name: _reverse_only(array)
+        if carriers and name in _gradients.DIFFERENTIABLE
+        else jax.lax.stop_gradient(array)
+        for name, array in _sharding.conform(spec, inputs).items()
+    }
+    outputs = _first_order(job, backend, inputs)
+    return {
+        name: array if name in carriers else jax.lax.stop_gradient(array) for name, array in outputs.items()
+    }
+
+
+def job_for(spec: Spec, *, for_backward: bool) -> Job:
+    job = forward_job(spec, for_backward=for_backward)
+    # A static scale is already an array here, so no kernel need hand it back.
+    return job._replace(outputs=tuple(output for output in job.outputs if output[0] != "static_scale"))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _first_order(job: Job, backend: str, inputs: Arrays) -> Arrays:
+    return _batchable(job, backend, inputs)
+
+
+@jax.tree_util.register_static
+class _Wanted(tuple):  # type: ignore[type-arg]
+    """Each input's name, and its dtype if it needs a gradient. It rides along with the residuals."""
+
+
+def _first_order_forward(job: Job, backend: str, primals: Any) -> Any:
+    inputs = {name: primal.value for name, primal in primals.items()}
+    outputs = _higher_order(job_for(job.spec, for_backward=True), backend, inputs)
+    wanted = _Wanted((name, str(p.value.dtype) if p.perturbed else None) for name, p in primals.items())
+    return {name: outputs[name] for name in job.names}, (wanted, _gradients.keep(job.spec, inputs, outputs))
+
+
+def _first_order_backward(job: Job, backend: str, residuals: Any, cotangents: Arrays) -> tuple[Arrays]:
+    wanted, kept = residuals
+    carriers = _gradients.differentiable_outputs(job)
+    incoming = {n: c for n, c in cotangents.items() if n in carriers and not isinstance(c, SymbolicZero)}
+    gradients = _gradients.pull_back(
+        lambda backward, inputs: _higher_order(backward, backend, inputs),
+        NAMESPACE,
+        _gradients.backward_job(job.spec, {name: dtype for name, dtype in wanted if dtype}),
+        kept,
+        incoming.get("y"),
+        incoming.get("residual_out"),
+    )
+    return ({name: gradients.get(name) if dtype else None for name, dtype in wanted},)
+
+
+_first_order.defvjp(_first_order_forward, _first_order_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _higher_order(job: Job, backend: str, inputs: Arrays) -> Arrays:
+    return _batchable(job, backend, inputs)
+
+
+@_higher_order.defjvp
+def _higher_order_jvp(job: Job, backend: str, primals: Any, tangents: Any) -> Any:
+    return _higher_order(job, backend, *primals), jax.jvp(
+        functools.partial(by_formula, job), primals, tangents
+    )[1]
+
+
+def _batchable(job: Job, backend: str, inputs: Arrays) -> Arrays:
+    op = jax.custom_batching.custom_vmap(lambda arrays: _sharding.run(job, backend, arrays))
+
+    @op.def_vmap
+    def _(size: int, mapped: Any, arrays: Arrays) -> Any:
+        wider, names = under_vmap(job, mapped[0])
+        spread = {n: jnp.broadcast_to(arrays[n], (size, *arrays[n].shape)) for n in names if not mapped[0][n]}
+        return _batchable(wider, backend, {**arrays, **spread}), dict.fromkeys(job.names, True)
+
+    return op(inputs)
+
+
+# JAX refuses forward mode through a `custom_vjp`, without saying what to do. So tangents first pass this
+# identity, which vanishes when they are transposed, and speaks up if they are ever computed.
+
+
+def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise TypeError("xnorm's kernels serve reverse mode alone; for jvp or jacfwd, pass backend='native'")
+
+
+_tangent_p = Primitive("xnorm_tangent")
+_tangent_p.def_abstract_eval(lambda aval: aval)
+_tangent_p.def_impl(_refuse)
+mlir.register_lowering(_tangent_p, _refuse)
+batching.defvectorized(_tangent_p)
+ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
+
+
+@jax.custom_jvp
+def _reverse_only(array: jax.Array) -> jax.Array:
+    return array
+
+
+_reverse_only.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0])))

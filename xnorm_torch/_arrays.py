@@ -1,0 +1,94 @@
+"""PyTorch's tensors, as the core sees them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from xnorm import _formula
+from xnorm._checks import Facts, Framework
+from xnorm._plan import NUMBER, Operand
+from xnorm._spec import Arrays, Job, lead
+
+_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, float))
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    return _NAMES[tensor.dtype]
+
+
+def _facts(value: Any) -> Facts | None:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return None
+    return Facts(tuple(value.shape), dtype_of(value), value.device)
+
+
+def _dtype_name(value: Any) -> str | None:
+    return _NAMES[value] if isinstance(value, torch.dtype) else None
+
+
+TORCH = Framework(_facts, _dtype_name)
+
+NAMESPACE = _formula.Namespace(
+    dtype=dtype_of,
+    cast=lambda a, dtype: a.to(DTYPES[dtype]),
+    rounded=lambda a, dtype: a.to(DTYPES[dtype]).to(a.dtype),
+    sum=lambda a: a.sum(-1, keepdim=True),
+    amax=lambda a: a.amax(-1, keepdim=True),
+    rsqrt=torch.rsqrt,
+    sigmoid=torch.sigmoid,
+    erf=torch.erf,
+    rint=torch.round,
+    clip=torch.clamp,
+    where=torch.where,
+    frexp=torch.frexp,
+    stop_gradient=lambda a: a.detach(),
+    vjp=lambda function, primals: torch.func.vjp(function, primals),
+)
+
+
+def all_plain(arrays: Arrays) -> bool:
+    """Whether these are floats and ordinary tensors, with no subclass that may want a say."""
+    return _PLAIN.issuperset(map(type, arrays.values()))
+
+
+def needs_grad(arrays: Arrays) -> bool:
+    return torch.is_grad_enabled() and any(
+        not isinstance(a, float) and a.requires_grad for a in arrays.values()
+    )
+
+
+def operand(value: torch.Tensor | float) -> Operand:
+    if isinstance(value, float):
+        return Operand((), NUMBER)
+    return Operand(tuple(value.shape), dtype_of(value), value.stride(), math.gcd(value.data_ptr(), 16))
+
+
+def with_tensors(inputs: Arrays) -> Arrays:
+    """The same inputs, with a tensor in place of each number."""
+    device = lead(inputs).device
+    return {
+        name: torch.full((), value, dtype=torch.float32, device=device) if isinstance(value, float) else value
+        for name, value in inputs.items()
+    }
+
+
+def by_formula(job: Job, inputs: Arrays) -> Arrays:
+    """Run a job in PyTorch's own ops."""
+    outputs = _formula.run(NAMESPACE, job, with_tensors(inputs))
+    if job.spec.column_major and "scale_out" in outputs:
+        axis = job.spec.batch_axes
+        outputs["scale_out"] = outputs["scale_out"].movedim(-1, axis).contiguous().movedim(axis, -1)
+    if outputs.get("residual_out") is lead(
+        inputs
+    ):  # nothing was added, but it is still the caller's to change
+        outputs["residual_out"] = outputs["residual_out"].clone()
+    return outputs

@@ -1,0 +1,59 @@
+"""DTensor inputs: run the op on each rank's shard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from xnorm._partition import splits_width
+from xnorm._plan import dense_strides
+from xnorm._spec import SCALARS, VECTORS, Arrays, Spec, forward_job, lead, output_shapes, row_shape, shapes_of
+
+
+def on_shards(spec: Spec, inputs: Arrays, run: Callable[[Arrays], Arrays]) -> Arrays:
+    """Keep the leading input's sharding where the op allows it, and bring the other inputs into line."""
+    mesh = next(a for a in inputs.values() if isinstance(a, DTensor)).device_mesh
+    whole = [Replicate()] * mesh.ndim
+    spread = {
+        name: a if isinstance(a, (float, DTensor)) else DTensor.from_local(a, mesh, whole, run_check=False)
+        for name, a in inputs.items()
+    }
+    shapes = shapes_of(inputs)
+    *leading, width = row_shape(spec, shapes)
+    columns = Shard(len(leading))
+
+    rows: list[Any] = [p if type(p) is Shard else Replicate() for p in lead(spread).placements]
+    shards = 1
+    for axis, placement in enumerate(rows):
+        shards *= mesh.size(axis) if placement == columns else 1
+    if not splits_width(spec, width, shards):
+        rows = [Replicate() if p == columns else p for p in rows]
+
+    def local(name: str, tensor: DTensor) -> Any:
+        if name not in VECTORS and name not in SCALARS:
+            return tensor.redistribute(mesh, rows).to_local()
+        follows = name in VECTORS and shapes[name] == (width,)
+        placements = [Shard(0) if follows and p == columns else Replicate() for p in rows]
+        # Ranks with other rows, or other groups, each hold a part of the gradient.
+        partial = [
+            Partial() if p.is_shard() and q.is_replicate() else q
+            for p, q in zip(rows, placements, strict=True)
+        ]
+        return tensor.redistribute(mesh, placements).to_local(grad_placements=partial)
+
+    outputs = run({name: a if isinstance(a, float) else local(name, a) for name, a in spread.items()})
+    results = {}
+    for name, shape in output_shapes(forward_job(spec, for_backward=False), shapes).items():
+        shard = outputs[name].contiguous()
+        placements = whole if name in SCALARS else rows
+        results[name] = DTensor.from_local(
+            shard,
+            mesh,
+            placements,
+            run_check=False,
+            shape=shape,
+            stride=dense_strides(shape),  # type: ignore[arg-type]
+        )
+    return results
