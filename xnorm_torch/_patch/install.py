@@ -34,8 +34,9 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 
 def install(module: nn.Module, swap: Swap) -> None:
-    if not hasattr(type(module), _ORIGINAL):
-        _set_class(module, _patched_class(type(module)))
+    cls: Any = type(module)
+    if not hasattr(cls, _ORIGINAL):
+        _set_class(module, _patched_class(cls))
     vars(module)[_SWAP] = swap
 
 
@@ -84,7 +85,7 @@ def _patched_class(cls: Any) -> Any:
     return patched
 
 
-def _blank(cls: type[nn.Module]) -> nn.Module:
+def _blank(cls: Any) -> nn.Module:
     return object.__new__(_patched_class(cls))
 
 

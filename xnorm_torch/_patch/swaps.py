@@ -151,8 +151,10 @@ class NormSwap(Swap):
         if dtype not in _DTYPES:
             return None
         axes = len(self.trailing) if self.trailing else 1
-        if x.is_contiguous() or not self.keeps_strides:
+        if x.is_contiguous():
             return norm.over_axes(axes, x, z, weight, bias, dtype, self.backend)
+        if not self.keeps_strides:
+            return norm.over_axes(axes, x, z, weight, bias, dtype, self.backend).contiguous()
         # Heads transposed before the norm are read in place, and come out in the original's layout.
         order = _memory_order(x, axes)
         z = None if z is None else z.permute(order)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from xnorm._checks import check_backend
+
 from .glus import projection_width, recognise_glu
 from .install import has_foreign_forward, install, installed_swap, uninstall, unpatched_class
 from .norms import own_tensors, recognise_norm
@@ -21,7 +23,6 @@ from .swaps import Guard, Swap
 from .tracer import Unexplained
 from .trial import Rejected, Subject
 
-_BACKENDS = ("auto", "triton", "native", "interpret")
 # Names decide only whether a module that was left is worth a line in the report.
 _TELLING_NAME = re.compile(r"(Norm(?!al)([123][dD]|Gated|[A-Z][a-z]+)?|MLP|Mlp|GLU|FeedForward|FFN|Experts)$")
 _NORM_OPS = {"mean", "var", "norm", "rsqrt", "layer_norm", "rms_norm"}
@@ -42,8 +43,7 @@ def patch(model: nn.Module, *, backend: str = "auto") -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if backend not in _BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, _BACKENDS))}, got {backend!r}")
+    check_backend(backend)
     modules = dict(model.named_modules())
     # Autocast, inference mode, a default device and the like are per thread: a new one has none of them.
     with _uncompiled(), warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as thread:
