@@ -119,6 +119,12 @@ def test_xnorm_layers_are_left():
     assert patch(xnorm_torch.RMSNorm(16)).skipped == {"": "already an xnorm layer"}
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_left():
+    report = patch(nn.Sequential(torch.jit.script(nn.LayerNorm(4)), nn.LayerNorm(4)))
+    assert (list(report.swapped), report.skipped) == (["1"], {"0": "is TorchScript"})
+
+
 def test_hooks_fire_as_before(stock, x, calls):
     fired = []
     for name in ("0", "1", "1.gate", "1.up", "1.down"):

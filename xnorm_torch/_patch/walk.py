@@ -100,6 +100,8 @@ def _examine_all(modules: dict[str, nn.Module], backend: str) -> dict[str, Swap 
 
 def _examine(module: nn.Module, backend: str, known: dict[Any, list[_Verdict]]) -> Swap | str | None:
     cls = unpatched_class(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "is TorchScript" if _TELLING_NAME.search(getattr(module, "original_name", "")) else None
     if any(base.__module__.startswith("xnorm_torch.") for base in cls.__mro__):
         return "already an xnorm layer"
 
