@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from bench import timer
 from bench.ops import Op, as_tuple
@@ -24,8 +24,9 @@ class JaxStep:
 
         def train(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             outputs, pullback = jax.vjp(forward, *arrays[:count])
-            # In a model the rest of the network runs here, so XLA may not fuse the two passes.
-            outputs, pullback, cotangents = jax.lax.optimization_barrier((outputs, pullback, arrays[count:]))
+            # The barrier stands for the rest of a network: XLA cannot fuse the two passes, and is
+            # still free to choose between saving a value and working it out again.
+            outputs, cotangents = jax.lax.optimization_barrier((outputs, arrays[count:]))
             gradients = pullback(cotangents)
             return *outputs, *(gradients[i] for i in w.trained)
 
@@ -34,7 +35,7 @@ class JaxStep:
 
         def describe(name: str) -> jax.ShapeDtypeStruct:
             spec = PartitionSpec() if name in PARAMETERS else PartitionSpec("rows")
-            sharding = NamedSharding(mesh, spec) if mesh else jax.sharding.SingleDeviceSharding(device)
+            sharding = NamedSharding(mesh, spec) if mesh else make_single_device_sharding(device)
             if name in PARAMETERS:
                 return jax.ShapeDtypeStruct((w.width,), w.weight_dtype, sharding=sharding)
             return jax.ShapeDtypeStruct((w.rows, w.width), w.dtype, sharding=sharding)

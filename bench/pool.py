@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -64,6 +65,9 @@ class Worker:
             return {"status": "crashes", "reason": str(error)}
         return outcome
 
+    def dismiss(self) -> None:
+        self._pipe.close()
+
     def stop(self) -> None:
         self.lost = True
         self._process.kill()
@@ -90,6 +94,9 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.dismiss()
+        time.sleep(0.2)  # enough for them to clean up; unloading the frameworks would take seconds more
         for worker in self._workers:
             worker.stop()
 

@@ -201,6 +201,8 @@ def test_a_crash_costs_only_its_own_cell(monkeypatch):
         def stop(self):
             self.lost = True
 
+        dismiss = stop
+
     monkeypatch.setattr(pool, "Worker", Fragile)
     with pool.Pool(1, {}) as workers:
         outcomes = dict(workers.run(cells, 0.01, lambda *_: None))
