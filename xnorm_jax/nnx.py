@@ -1,0 +1,105 @@
+"""Flax NNX layers. Each is a subclass of Flax's own norm, with its constructor, parameters and dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax import Array
+from jax.typing import ArrayLike
+
+from xnorm_jax import _flax
+
+__all__ = ["LayerNorm", "LayerNormGated", "RMSNorm", "RMSNormGated"]
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm` on xnorm's op. What the op lacks, such as a mask, runs Flax's own code."""
+
+    def __init__(self, num_features: int, *, backend: str = "auto", **flax_options: Any) -> None:
+        super().__init__(num_features, **flax_options)
+        self.backend = backend
+
+    def __call__(self, x: ArrayLike, mask: Array | None = None) -> Array:
+        x = jnp.asarray(x)
+        return super().__call__(x, mask=mask) if _flax.needs_flax(self, x, mask) else _apply(self, x)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm` on xnorm's op. What the op lacks, such as a mask, runs Flax's own code."""
+
+    def __init__(self, num_features: int, *, backend: str = "auto", **flax_options: Any) -> None:
+        super().__init__(num_features, **flax_options)
+        self.backend = backend
+
+    def __call__(self, x: ArrayLike, *, mask: Array | None = None) -> Array:
+        x = jnp.asarray(x)
+        return super().__call__(x, mask=mask) if _flax.needs_flax(self, x, mask) else _apply(self, x)
+
+
+class RMSNormGated(RMSNorm):
+    """`rms_norm_gated` as a layer. By default the gate comes first, as in Mamba-2: `norm(x * silu(z))`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        group_size: int | None = None,
+        norm_before_gate: bool = False,
+        activation: str = "silu",
+        backend: str = "auto",
+        **flax_options: Any,
+    ) -> None:
+        super().__init__(num_features, backend=backend, **flax_options)
+        self.group_size, self.norm_before_gate, self.activation = group_size, norm_before_gate, activation
+
+    def __call__(self, x: ArrayLike, z: ArrayLike | None = None) -> Array:  # type: ignore[override]
+        return _apply_gated(self, x, z)
+
+
+class LayerNormGated(LayerNorm):
+    """`layer_norm_gated` as a layer. By default the norm comes first: `norm(x) * silu(z)`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        group_size: int | None = None,
+        norm_before_gate: bool = True,
+        activation: str = "silu",
+        backend: str = "auto",
+        **flax_options: Any,
+    ) -> None:
+        super().__init__(num_features, backend=backend, **flax_options)
+        self.group_size, self.norm_before_gate, self.activation = group_size, norm_before_gate, activation
+
+    def __call__(self, x: ArrayLike, z: ArrayLike | None = None) -> Array:  # type: ignore[override]
+        return _apply_gated(self, x, z)
+
+
+def _apply_gated(layer: RMSNormGated | LayerNormGated, x: ArrayLike, z: ArrayLike | None) -> Array:
+    x = jnp.asarray(x)
+    _flax.require_served(layer, x)
+    return _apply(layer, x, None if z is None else jnp.asarray(z), **_flax.gate_options(layer))
+
+
+def _apply(layer: RMSNorm | LayerNorm, x: Array, z: Array | None = None, **options: Any) -> Array:
+    if x.shape[-1:] != (layer.num_features,):
+        raise ValueError(f"x has shape {x.shape}; expected a last axis of num_features={layer.num_features}")
+    parameters = (layer.scale, getattr(layer, "bias", None))
+    arrays: tuple[Any, ...] = (x, z, *(None if p is None else p[...] for p in parameters))
+    if layer.promote_dtype is not promote_dtype:
+        arrays = layer.promote_dtype(arrays, dtype=layer.dtype)
+    elif layer.dtype is not None:
+        arrays = tuple(_rounded(array, layer.dtype) for array in arrays)
+    dtype = _flax.result_dtype(layer, *arrays)
+    return _flax.normalise(layer, *arrays, centre=isinstance(layer, LayerNorm), dtype=dtype, **options)
+
+
+def _rounded(array: Array | None, dtype: Any) -> Array | None:
+    """NNX casts inputs and parameters to `dtype`. Only a cast that can change a value is worth its copy."""
+    if array is None or array.dtype == dtype or (array.itemsize == 2 and jnp.dtype(dtype).itemsize > 2):
+        return array
+    return array.astype(dtype)
