@@ -5,7 +5,6 @@ Run it with `python -m bench.bridge`.
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import statistics
@@ -17,14 +16,14 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from xnorm_jax._bridge import from_torch, wrap_torch
-from xnorm_torch._bridge import from_jax, wrap_jax
+from xnorm_jax import from_torch, wrap_torch
+from xnorm_torch import from_jax, wrap_jax
 
 HandOver = Callable[[Any], Any]
 
 ROUNDS = 1000
 ELEMENTS = 2**18  # 1 MB a round
-DELAY_SIZE = 2048  # a matmul of this size keeps a stream behind the host
+BALLAST = 2**27  # a pass over this many floats keeps a stream behind the host
 # Where PyTorch works: on the default stream, on a side stream, or on a side stream apart from the hand-over.
 STREAMS = ("default", "side", "mixed")
 
@@ -35,8 +34,8 @@ def _filled(value: int) -> jax.Array:
 
 
 @jax.jit
-def _delay(matrix: jax.Array) -> jax.Array:
-    return jnp.matmul(matrix, matrix, precision="highest")
+def _delay(ballast: jax.Array) -> jax.Array:
+    return -ballast
 
 
 @jax.jit
@@ -44,21 +43,16 @@ def _differs(array: jax.Array, value: int) -> jax.Array:
     return (array != value).any()
 
 
-@functools.cache  # cuBLAS keeps a workspace for each stream that it has seen, which would count as growth
-def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
 def _streams(mode: str) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     """The stream of the hand-over, and the stream of PyTorch's work."""
-    default, side = torch.cuda.default_stream(), _side_stream()
+    default, side = torch.cuda.default_stream(), torch.cuda.Stream()
     return (side if mode == "side" else default), (default if mode == "default" else side)
 
 
 def stress_from_jax(hand_over: HandOver, mode: str, rounds: int = ROUNDS) -> int:
     """Wrong results when PyTorch reads late, through a view, and JAX allocates again at once."""
     handing, working = _streams(mode)
-    matrix = torch.zeros(DELAY_SIZE, DELAY_SIZE, device="cuda")
+    ballast = torch.zeros(BALLAST, device="cuda")
     torch.cuda.synchronize()
     wrong = []
     for value in range(rounds):
@@ -66,7 +60,7 @@ def stress_from_jax(hand_over: HandOver, mode: str, rounds: int = ROUNDS) -> int
             view = hand_over(_filled(value))[1:]
         working.wait_stream(handing)
         with torch.cuda.stream(working):
-            torch.mm(matrix, matrix)
+            ballast.neg_()
             wrong.append((view != value).any())
         del view
         _filled(-1)
@@ -77,7 +71,7 @@ def stress_from_jax(hand_over: HandOver, mode: str, rounds: int = ROUNDS) -> int
 def stress_from_torch(hand_over: HandOver, mode: str, rounds: int = ROUNDS) -> int:
     """Wrong results when JAX reads late, and PyTorch allocates again at once."""
     handing, working = _streams(mode)
-    matrix = jnp.zeros((DELAY_SIZE, DELAY_SIZE))
+    ballast = jnp.zeros(BALLAST)
     wrong = []
     for value in range(rounds):
         with torch.cuda.stream(working):
@@ -85,7 +79,7 @@ def stress_from_torch(hand_over: HandOver, mode: str, rounds: int = ROUNDS) -> i
         handing.wait_stream(working)
         with torch.cuda.stream(handing):
             array = hand_over(tensor)
-        _delay(matrix)
+        _delay(ballast)
         wrong.append(_differs(array, value))
         del tensor, array
         with torch.cuda.stream(working):
@@ -171,8 +165,7 @@ def _report_stress() -> None:
         (stress_from_torch, from_torch, jax.dlpack.from_dlpack),
     ):
         for mode in STREAMS:
-            theirs = stress(bare, mode)  # first, so that the workload's own workspaces exist
-            stress(bridge, mode, rounds=1)
+            theirs = stress(bare, mode)
             before = bytes_in_use()
             ours = stress(bridge, mode)
             print(f"{f'{bridge.__name__}, {mode}':<24}{ours:>10}{theirs:>11}{bytes_in_use() - before:>16}")

@@ -14,8 +14,8 @@ import torch
 from flax.core import FrozenDict
 
 from xnorm import Quantized
-from xnorm_jax._bridge import from_torch
-from xnorm_torch._bridge import from_jax
+from xnorm_jax import from_torch
+from xnorm_torch import from_jax
 
 WIDE = ["int64", "uint64", "float64", "complex128"]
 DTYPES = [
@@ -211,6 +211,6 @@ def test_a_tensor_lives_as_long_as_its_array(device):
 
 @pytest.mark.parametrize(("frontend", "other"), [("xnorm_torch", "jax"), ("xnorm_jax", "torch")])
 def test_the_other_framework_is_needed_only_at_the_first_call(frontend, other):
-    script = f"import sys; sys.modules['{other}'] = None; import {frontend}._bridge as b; b.from_{other}([])"
+    script = f"import sys; sys.modules['{other}'] = None; import {frontend} as x; x.from_{other}([])"
     stderr = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert f"ImportError: from_{other} and wrap_{other} need" in stderr

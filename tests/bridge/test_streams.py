@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from bench import bridge as bench
-from xnorm_jax._bridge import from_torch, wrap_torch
-from xnorm_torch._bridge import from_jax, wrap_jax
+from xnorm_jax import from_torch, wrap_torch
+from xnorm_torch import from_jax, wrap_jax
 
 pytestmark = pytest.mark.gpu
 
@@ -39,7 +39,8 @@ def test_no_wrong_value_and_no_growth_under_stress(stress, hand_over, mode):
 def test_each_side_waits_for_the_other_s_queued_writes(side):
     @jax.jit
     def slowly_add_one(x):
-        return x + 1 + jax.lax.fori_loop(0, 20, lambda _, m: m @ m, jnp.zeros((2048, 2048)) * x[0])[0, 0]
+        zeros = jax.lax.fori_loop(0, 50, lambda _, zeros: jnp.sin(zeros), jnp.zeros(2**26) * x[0])
+        return x + 1 + zeros.max()
 
     with torch.cuda.stream(torch.cuda.Stream() if side else None):
         for value in 1.0, 2.0:  # the first round compiles, which hides any race
@@ -61,6 +62,32 @@ def test_unrelated_streams_are_not_waited_for():
     round_trip()
     assert not unrelated.query()
     unrelated.synchronize()
+
+
+def test_a_large_array_goes_back_to_jax_as_soon_as_it_is_dropped():
+    def in_use():
+        jnp.zeros(1).block_until_ready()
+        return jax.devices()[0].memory_stats()["bytes_in_use"]
+
+    bench.bytes_in_use()
+    before = in_use()
+    tensors = from_jax([jnp.ones(2**24), jnp.ones(2**24)])
+    assert in_use() >= before + 2**27
+    del tensors
+    assert in_use() < before + 2**26
+
+
+def test_donation_works_after_the_tensor_is_dropped_and_on_a_copy():
+    add_one = jax.jit(lambda x: x + 1, donate_argnums=0)
+    tensor = torch.zeros(1024, device="cuda")
+    for array in jnp.zeros(1024), from_torch(tensor, copy=True):
+        for _ in range(3):
+            assert from_jax(array).isfinite().all()
+            array = add_one(array)
+            torch.cuda.synchronize()
+            [torch.full_like(tensor, -1) for _ in range(8)]
+        np.testing.assert_array_equal(array, np.full(1024, 3))
+    assert (tensor == 0).all()
 
 
 def test_nothing_is_copied():

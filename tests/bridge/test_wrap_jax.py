@@ -8,8 +8,8 @@ from flax import linen
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from xnorm_jax._bridge import from_torch, wrap_torch
-from xnorm_torch._bridge import from_jax, wrap_jax
+from xnorm_jax import from_torch, wrap_torch
+from xnorm_torch import from_jax, wrap_jax
 
 
 def leaf(*shape, device="cpu", dtype=torch.float32):

@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from xnorm_jax._bridge import wrap_torch
+import xnorm_jax
+import xnorm_torch
+from xnorm_jax import wrap_torch
 
 
 def normal(*shape):
@@ -99,6 +101,17 @@ def test_a_module_s_shapes_are_inferred_and_its_weights_are_read_afresh(device):
     assert_close(wrapped(x), 2 * before)
     jax.grad(lambda x: wrapped(x).sum())(x).block_until_ready()
     assert layer.weight.grad is None and layer.weight.device.type == device
+
+
+def test_xnorm_s_own_pytorch_layer(device):
+    def value_and_grad(norm):
+        return jax.jit(jax.value_and_grad(lambda x, z: norm(x, z)[:, 0].sum()))(
+            normal(2, 64), normal(2, 64) + 1
+        )
+
+    layer = xnorm_torch.LayerNormGated(64, device=device)
+    expected = value_and_grad(lambda x, z: xnorm_jax.layer_norm_gated(x, None, z, eps=1e-5))
+    assert_close(value_and_grad(wrap_torch(layer)), expected)
 
 
 def test_the_function_reads_the_array_s_own_memory(device):

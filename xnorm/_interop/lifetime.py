@@ -15,10 +15,15 @@ import threading
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 from typing import Any
 
 _POOL_SIZE = 32  # torch.cuda.Stream() deals out this many streams per priority, round and round
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for CUDA's stream 0
+# Asking all of PyTorch's streams whether they are busy takes 100 to 240 µs on an H100, ten times a
+# hand-over. So it is done for a batch of arrays, once that is this large or the last batch this old.
+_BATCH_BYTES = 32 << 20
+_BATCH_SECONDS = 0.01
 
 
 class SharedGpu:
@@ -31,9 +36,8 @@ class SharedGpu:
         # PyTorch records events on that stream for as long as it frees tensors, the interpreter's shutdown
         # included. So the client that owns the stream must never be destroyed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(device.client))
-        self._torch_streams = _every_stream(torch, index)
-        self._dropped: deque[tuple[Any, Any]] = deque()  # (JAX's memory, the stream it was handed to)
-        self._in_use: deque[tuple[list[Any], list[Any]]] = deque()  # (JAX's memory, events to outlast)
+        self._other_readers = _OtherReaders(_every_stream(torch, index))
+        self._dropped: deque[tuple[Any, Any, Any]] = deque()
         self._releasing = threading.Lock()
         gc.callbacks.append(self._after_collection)
         if hasattr(os, "register_at_fork"):  # a forked data loader must not call CUDA: it never releases
@@ -50,50 +54,80 @@ class SharedGpu:
 
     def borrow(self, array: Any) -> Any:
         """A tensor on JAX's memory, ready on the current stream."""
-        self._release()
         torch = self._torch
         stream = torch.cuda.current_stream(self._index)
         handle = stream.cuda_stream or (0 if torch.version.hip else _LEGACY_DEFAULT_STREAM)
         memory = torch.from_dlpack(array.__dlpack__(stream=handle))
         # The caller gets a second storage on that memory. It dies with the last view, and `memory` lives on.
         tensor = torch.from_dlpack(torch.to_dlpack(memory))
-        weakref.finalize(tensor.untyped_storage(), self._drop, memory, stream).atexit = False
+        weakref.finalize(tensor.untyped_storage(), self._drop, array, memory, stream).atexit = False
         return tensor
 
-    def _drop(self, memory: Any, stream: Any) -> None:
-        self._dropped.append((memory, stream))
+    def _drop(self, array: Any, memory: Any, stream: Any) -> None:
+        self._dropped.append((array, memory, stream))
         self._release()
 
     def _after_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "stop" and info["generation"] == 2:
-            self._release()
+            self._release(everything=True)
 
-    def _release(self) -> None:
+    def _release(self, everything: bool = False) -> None:
         """Give JAX back what is safe to reuse. Any thread may get here, at any point, even from in here."""
-        if not (self._dropped or self._in_use) or not self._releasing.acquire(blocking=False):
+        if not (self._dropped or self._other_readers) or not self._releasing.acquire(blocking=False):
             return
         try:
             if self._torch.cuda.is_current_stream_capturing():
-                return  # a query would abort the capture
-            while self._in_use and all(event.query() for event in self._in_use[0][1]):
-                self._in_use.popleft()
-            if self._dropped:
-                self._fence([self._dropped.popleft() for _ in range(len(self._dropped))])
+                return  # an event or a query would break the capture
+            while self._dropped:
+                array, memory, stream = self._dropped.popleft()
+                self._xla_stream.wait_stream(stream)  # so XLA reuses the memory behind that stream's reads
+                # Holding the array keeps its memory, and unlike holding `memory` lets its owner donate it.
+                self._other_readers.hold(memory if array.is_deleted() else array, memory.nbytes, stream)
+            self._other_readers.release(everything)
         finally:
             self._releasing.release()
 
-    def _fence(self, dropped: list[tuple[Any, Any]]) -> None:
-        """Put all that PyTorch has queued so far before any reuse of this memory."""
-        # XLA queues behind the streams that the tensors were handed to, and so may reuse the memory at once.
-        owners = {stream for _, stream in dropped}
-        for stream in owners:
-            self._xla_stream.wait_stream(stream)
-        # Any other stream may have read them too: `record_stream` ignores foreign memory, so there is no
-        # telling. But it may as well run a long copy or a collective, which XLA must not wait for. The
-        # memory waits instead.
-        busy = [stream for stream in self._torch_streams if not stream.query() and stream not in owners]
+
+class _OtherReaders:
+    """Holds JAX's memory for the PyTorch streams that it was not handed to.
+
+    Any of them may have read it: `record_stream` ignores foreign memory, so there is no telling. But they
+    may as well be running a long copy or a collective, which XLA must not wait for. The memory waits instead.
+    """
+
+    def __init__(self, streams: list[Any]) -> None:
+        self._streams = streams
+        self._batch: list[Any] = []
+        self._batch_bytes = 0
+        self._batch_streams: set[int] = set()  # those that its tensors were handed to
+        self._deadline = 0.0
+        # What outlives its batch has another owner, so holding it once more costs no memory.
+        self._survivors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._waiting: deque[tuple[list[Any], list[Any]]] = deque()  # (a batch, the events it must outlast)
+
+    def __bool__(self) -> bool:
+        return bool(self._batch or self._waiting)
+
+    def hold(self, owner: Any, nbytes: int, stream: Any) -> None:
+        self._batch.append(owner)
+        self._batch_streams.add(stream.cuda_stream)
+        if id(owner) not in self._survivors:
+            self._batch_bytes += nbytes
+
+    def release(self, everything: bool) -> None:
+        while self._waiting and all(event.query() for event in self._waiting[0][1]):
+            self._waiting.popleft()
+        if self._batch and (everything or self._batch_bytes >= _BATCH_BYTES or monotonic() >= self._deadline):
+            self._close_batch()
+
+    def _close_batch(self) -> None:
+        # XLA already waits for each tensor's own stream, so one that they all share can be passed over.
+        busy = [s for s in self._streams if not s.query() and {s.cuda_stream} != self._batch_streams]
         if busy:
-            self._in_use.append((dropped, [stream.record_event() for stream in busy]))
+            self._waiting.append((self._batch, [stream.record_event() for stream in busy]))
+        self._survivors = weakref.WeakValueDictionary({id(owner): owner for owner in self._batch})
+        self._batch, self._batch_bytes, self._batch_streams = [], 0, set()
+        self._deadline = monotonic() + _BATCH_SECONDS
 
 
 def _jax_device(torch: Any, jax: Any, index: int) -> Any:
