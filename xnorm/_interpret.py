@@ -63,7 +63,6 @@ def _interpreting() -> Iterator[None]:
         patches.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         patches.set_attr(tl, "tuple", tuple)
         patches.set_attr(tl, "range", _range)
-        patches.set_attr(tl, "inline_asm_elementwise", lambda *args: None)  # used for cache hints alone
         patches.set_attr(interpreter, "_convert_float", _convert_float)
         patches.set_attr(interpreter.InterpreterBuilder, "create_fma", _fma)
         patches.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
@@ -94,9 +93,10 @@ def _fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
 
 def _reduce_by_halves(reduction: Any, operands: Any) -> Any:
     """A reduction with a custom step, an array at a time instead of an element at a time."""
-    (operand,) = operands
-    data, axis = operand.handle.data, reduction.axis
-    while data.shape[axis] > 1:
-        halves = [reduction.to_tensor(half, operand.dtype) for half in np.split(data, 2, axis)]
-        data = reduction.combine_fn.fn(*halves).handle.data
-    return [reduction.to_tensor(data if reduction.keep_dims else data.squeeze(axis), operand.dtype)]
+    axis = reduction.axis
+    while operands[0].shape[axis] > 1:
+        halves = [[reduction.to_tensor(half, a.dtype) for half in np.split(a.handle.data, 2, axis)] for a in operands]
+        combined = reduction.combine_fn.fn(*(pair[0] for pair in halves), *(pair[1] for pair in halves))
+        operands = combined if isinstance(combined, tuple) else (combined,)
+    assert reduction.keep_dims
+    return list(operands)

@@ -14,19 +14,20 @@ import triton
 import triton.language as tl
 
 from xnorm._kernels import steps, tile
+from xnorm._kernels.arithmetic import sum_both, widen
 from xnorm._kernels.tile import Lanes, Place
 
 
 class Terms(NamedTuple):
-    """The forward pass of one chunk, done again, and the gradients on its way back to the norm."""
+    """The forward pass of one chunk, done again, and the gradients on their way back to the norm."""
 
     normal: tl.tensor
-    d_normal: tl.tensor
-    d_scaled: tl.tensor  # the gradient of `normal * weight + bias`
-    gate: tl.tensor
-    gate_slope: tl.tensor  # the gate's slope, times what the gate multiplies
-    dy: tl.tensor
     y: tl.tensor
+    gate: tl.tensor
+    gate_slope: tl.tensor  # the activation's slope, times what the gate multiplies
+    dy: tl.tensor
+    d_scaled: tl.tensor  # the gradient of `normal * weight + bias`
+    d_normal: tl.tensor
 
 
 @triton.jit
@@ -38,72 +39,45 @@ def backward(
     at = tile.place(sizes, tiling)
     zeros = tl.zeros((tiling.rows, tiling.groups, tiling.chunk), tl.float32)
     d_x_bias, d_weight, d_bias = (zeros,) * tiling.chunks, (zeros,) * tiling.chunks, (zeros,) * tiling.chunks
-    weights = ()
-    for i in tl.static_range(tiling.chunks):
-        weights += (steps.load_weight(weight, tile.chunk(at, at.strip, i, tiling), op, tiling),)
+    vectors = read_vectors(x_bias, weight, bias, at, tiling)
 
     for strip in tl.range(at.strip, tl.cdiv(at.rows, tiling.rows), at.strips, num_stages=tiling.stages):
         group = tile.groups(at, strip, tiling)
         centre = tile.load_statistic(mean, group, tiling.row_groups)
         inverse = tile.load_statistic(rstd, group, tiling.row_groups)
+        rows = read_rows(dy, d_residual_out, x, z, at, strip, tiling)
         if tiling.prefetch:
-            prefetch_next((dy, d_residual_out, x, z), at, strip + at.strips, tiling)
+            prefetch_next(dy, d_residual_out, x, z, at, strip + at.strips, tiling)
 
-        # Back through the gate and the scale, and the two sums over the group.
-        held, new_weight, new_bias = (), (), ()
-        dot, total = zeros, zeros
+        # Back through the last gate and the scale, and the two sums over the group.
+        dot, total, new_weight, new_bias = zeros, zeros, (), ()
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, strip, i, tiling)
-            w = weights[i] if tiling.hold_weight else steps.load_weight(weight, lanes, op, tiling)
-            t = terms(
-                dy,
-                x,
-                z,
-                x_bias,
-                w,
-                bias,
-                centre,
-                inverse,
-                lanes,
-                op,
-                tiling,
-                None if tiling.hold else "evict_last",
-            )
-            if tiling.hold:
-                held += (
-                    (t.normal, t.d_normal, t.gate, t.gate_slope, tile.read(d_residual_out, lanes, tiling)),
-                )
-            dot, total = tl.fma(t.d_normal, t.normal, dot), total + t.d_normal
+            t = terms(rows[i], vectors[i], x_bias, weight, bias, centre, inverse, op, tiling, False)
+            dot = t.d_normal * t.normal if i == 0 else tl.fma(t.d_normal, t.normal, dot)
+            total = t.d_normal if i == 0 else total + t.d_normal
             new_weight += (tl.fma(t.d_scaled, t.normal, d_weight[i]),)
             new_bias += (d_bias[i] + t.d_scaled,)
             tile.store(y, t.y, lanes, tiling)
             if op.gate_last:
                 tile.store(d_z, t.dy * t.gate_slope, lanes, tiling)
         d_weight, d_bias = new_weight, new_bias
-        dot = group_mean(dot, piece_dot, group, tiling)
-        if op.centred:
-            total = group_mean(total, piece_sum, group, tiling)
+        mean_dot, mean_total = group_means(dot, total, piece_dot, piece_sum, group, op, tiling)
 
-        # Back through the norm, the gate and the add.
+        # Back through the norm, the first gate and the add. Unless `tiling.lean`, the terms cost nothing here.
         new_x_bias = ()
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, strip, i, tiling)
-            if tiling.hold:
-                normal, d_normal, gate, gate_slope, carried = held[i]
-            else:
-                w = weights[i] if tiling.hold_weight else steps.load_weight(weight, lanes, op, tiling)
-                t = terms(dy, x, z, x_bias, w, bias, centre, inverse, lanes, op, tiling, "evict_first")
-                normal, d_normal, gate, gate_slope = t.normal, t.d_normal, t.gate, t.gate_slope
-                carried = tile.read(d_residual_out, lanes, tiling, "evict_first")
-            dh = tl.fma(normal, -dot, d_normal)
+            t = terms(rows[i], vectors[i], x_bias, weight, bias, centre, inverse, op, tiling, tiling.lean)
+            dh = tl.fma(t.normal, -mean_dot, t.d_normal)
             if op.centred:
-                dh -= total
+                dh -= mean_total
             dh *= inverse
             if op.gate_first:
-                tile.store(d_z, dh * gate_slope, lanes, tiling)
-                dh *= gate
+                tile.store(d_z, dh * t.gate_slope, lanes, tiling)
+                dh *= t.gate
             if d_residual_out is not None:
-                dh += carried.to(tl.float32)
+                dh += widen(rows[i][1], tiling)
             tile.store(d_x, dh, lanes, tiling)
             tile.store(d_residual, dh, lanes, tiling)
             new_x_bias += (d_x_bias[i] + dh,)
@@ -115,7 +89,30 @@ def backward(
 
 
 @triton.jit
-def prefetch_next(arrays, at: Place, strip, tiling: tl.constexpr) -> None:
+def read_rows(dy, d_residual_out, x, z, at: Place, strip, tiling: tl.constexpr):
+    """Each chunk of the four wide inputs, in their own dtypes."""
+    chunks = ()
+    for i in tl.static_range(tiling.chunks):
+        lanes = tile.chunk(at, strip, i, tiling)
+        incoming = (tile.read(dy, lanes, tiling), tile.read(d_residual_out, lanes, tiling))
+        chunks += (incoming + (tile.read(x, lanes, tiling), tile.read(z, lanes, tiling)),)  # noqa: RUF005
+    return chunks
+
+
+@triton.jit
+def read_vectors(x_bias, weight, bias, at: Place, tiling: tl.constexpr):
+    """Each chunk of the three vectors, in their own dtypes."""
+    chunks = ()
+    for i in tl.static_range(tiling.chunks):
+        lanes = tile.chunk(at, at.strip, i, tiling)
+        first = tile.read_vector(x_bias, lanes, tiling.width, tiling)
+        scale = tile.read_vector(weight, lanes, tiling.weight_length, tiling)
+        chunks += ((first, scale, tile.read_vector(bias, lanes, tiling.bias_length, tiling)),)
+    return chunks
+
+
+@triton.jit
+def prefetch_next(dy, d_residual_out, x, z, at: Place, strip, tiling: tl.constexpr) -> None:
     group = tile.groups(at, strip, tiling)
     within = tl.arange(0, tiling.prefetch_lanes)[None, None, :] * tiling.prefetch
     inside = (within < tiling.chunks * tiling.chunk) & (
@@ -123,42 +120,53 @@ def prefetch_next(arrays, at: Place, strip, tiling: tl.constexpr) -> None:
     )
     column = group.column * tiling.group + at.piece * tiling.chunks * tiling.chunk + within
     lanes = tile.lanes(at, strip, column, group.in_row & inside, tiling)
-    for i in tl.static_range(len(arrays)):
-        tile.prefetch(arrays[i], lanes, tiling)
+    tile.prefetch(dy, lanes, tiling)
+    tile.prefetch(d_residual_out, lanes, tiling)
+    tile.prefetch(x, lanes, tiling)
+    tile.prefetch(z, lanes, tiling)
 
 
 @triton.jit
 def terms(
-    dy, x, z, x_bias, weight, bias, mean, rstd,
-    at: Lanes, op: tl.constexpr, tiling: tl.constexpr, evict: tl.constexpr,
+    row, vector, x_bias, weight, bias, mean, rstd,
+    op: tl.constexpr, tiling: tl.constexpr, again: tl.constexpr,
 ) -> Terms:  # fmt: skip
-    h = tile.load(x, at, tiling, evict)
+    dy, h = widen(row[0], tiling, again), widen(row[2], tiling, again)
     if x_bias is not None:
-        h += tile.load_vector(x_bias, at, tiling.width, tiling)
-    incoming = tile.load(dy, at, tiling, evict)
-    d_scaled, gate, slope = incoming, h, h
+        h += widen(vector[0], tiling, tiling.lean)
+    gate, slope = h, h
     if op.activation is not None:
-        gate, slope = steps.activate(tile.read(z, at, tiling, evict), op)
+        gate, slope = steps.activate(row[3], op, tiling, again)
     if op.gate_first:
         h, slope = h * gate, h * slope
+
     normal = steps.normalise(h, mean, rstd, op)
-    y = steps.scale_and_shift(normal, weight, bias, at, tiling)
+    w = 1.0 if weight is None else steps.offset(widen(vector[1], tiling, tiling.lean), op)
+    y, d_scaled = normal * w, dy
+    if bias is not None:
+        y = tl.fma(normal, w, widen(vector[2], tiling))
     if op.gate_last:
-        y, slope, d_scaled = y * gate, y * slope, incoming * gate
-    return Terms(normal, d_scaled * weight, d_scaled, gate, slope, incoming, y)
+        y, slope, d_scaled = y * gate, y * slope, dy * gate
+    return Terms(normal, y, gate, slope, dy, d_scaled, d_scaled * w)
 
 
 @triton.jit
-def group_mean(values, by_piece, group: Lanes, tiling: tl.constexpr):
-    """The mean over each group. If the group is split, its pieces meet in `by_piece`."""
+def group_means(dot, total, piece_dot, piece_sum, group: Lanes, op: tl.constexpr, tiling: tl.constexpr):
+    """The means of both over each group. If the group is split, its pieces' sums meet in memory."""
     per_row: tl.constexpr = tiling.row_groups * tiling.pieces
     if tiling.pieces > 1 and tiling.write:
         pieces = tile.pieces(group, tl.arange(0, tiling.piece_lanes)[None, None, :], tiling)
-        total = tl.sum(tile.load_statistic(by_piece, pieces, per_row), 2, keep_dims=True)
+        dot = tile.load_statistic(piece_dot, pieces, per_row)
+        total = tile.load_statistic(piece_sum, pieces, per_row)
+    if op.centred:
+        dot, total = sum_both(dot, total)
     else:
-        total = tl.sum(values, 2, keep_dims=True)
-        tile.store_statistic(by_piece, total, tile.pieces(group, group.place.piece, tiling), per_row)
-    return total * (1.0 / tiling.group)
+        dot = tl.sum(dot, 2, keep_dims=True)
+    if not tiling.write:
+        piece = tile.pieces(group, group.place.piece, tiling)
+        tile.store_statistic(piece_dot, dot, piece, per_row)
+        tile.store_statistic(piece_sum, total, piece, per_row)
+    return dot * (1.0 / tiling.group), total * (1.0 / tiling.group)
 
 
 @triton.jit

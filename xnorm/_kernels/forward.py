@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from xnorm._kernels import quantise, steps, tile
+from xnorm._kernels.arithmetic import average
 from xnorm._kernels.tile import Place
 
 
@@ -30,7 +31,7 @@ def forward(
     h = ()
     for i in tl.static_range(tiling.chunks):
         tile.store(residual_out, sums[i], tile.chunk(at, at.strip, i, tiling), tiling)
-        h += (steps.gate_first(sums[i], gate[i], op),)
+        h += (steps.gate_first(sums[i], gate[i], op, tiling),)
 
     # Normalise, scale and gate.
     if op.norm is not None:
@@ -44,8 +45,8 @@ def forward(
         v = h[i]
         if op.norm is not None:
             v = steps.normalise(v, centre, inverse, op)
-            v = steps.scale_and_shift(v, steps.load_weight(weight, lanes, op, tiling), bias, lanes, tiling)
-        v = steps.gate_last(v, gate[i], op)
+            v = steps.scale_and_shift(v, weight, bias, lanes, op, tiling)
+        v = steps.gate_last(v, gate[i], op, tiling)
         if op.quant_dtype is None:
             tile.store(y, v, lanes, tiling)
         out += (quantise.condition(v, smooth, low, high, lanes, op, tiling),)
@@ -76,7 +77,7 @@ def statistics(h, at: Place, op: tl.constexpr, tiling: tl.constexpr):
     """Each group's mean and inverse deviation. The variance comes from centred values."""
     mean = tl.zeros((1, 1, 1), tl.float32)
     if op.centred:
-        mean = steps.average(tl.sum(total(h), 2, keep_dims=True), tiling.group)
+        mean = average(tl.sum(total(h), 2, keep_dims=True), tiling.group)
     for i in tl.static_range(tiling.chunks):
         d = h[i]
         if op.centred:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from xnorm import _spec
 from xnorm._kernels import tile
-from xnorm._kernels.steps import average, rounded
+from xnorm._kernels.arithmetic import average, clip, divide, larger, largest, rounded
 from xnorm._kernels.tile import Lanes, Place
 
 LEAST_AMAX = tl.constexpr(_spec.LEAST_AMAX)
@@ -14,25 +14,9 @@ ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def larger(a, b):
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def largest(values, axis: tl.constexpr):
-    """The maximum along an axis. Unlike `tl.max`, it keeps a NaN."""
-    return tl.reduce(values, axis, larger, keep_dims=True)
-
-
-@triton.jit
-def clip(values, low, high):
-    return tl.minimum(larger(values, low), high, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
 def condition(y, smooth, low, high, at: Lanes, op: tl.constexpr, tiling: tl.constexpr):
     """The values to quantise: `y` as it would be stored, smoothed and clamped."""
-    v = rounded(y, op.out_dtype)
+    v = rounded(y, op.out_dtype, tiling)
     if smooth is not None:
         v *= tile.load_vector(smooth, at, tiling.width, tiling)
     if low is not None:
@@ -65,13 +49,13 @@ def encode(v, scale, op: tl.constexpr):
     """`v / scale`, saturated, and ready for a store to cast."""
     if op.scale_multiplies:
         q = v * scale
+    elif op.static_scale:
+        bound = tl.abs(scale) * (2.0 * op.quant_max)  # keeps infinity away from `divide`
+        q = divide(clip(v, -bound, bound), scale, 1.0 / scale)
+    elif op.quant_dtype == "int8":  # 127 is prime, so ties are too rare to pay for an exact division
+        q = v * (1.0 / scale)
     else:
-        # A reciprocal and one correction round as a true division does, ties too, at a third of its cost.
-        reciprocal = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
-        q = v * reciprocal
-        if op.static_scale:  # the correction would turn infinity into NaN
-            q = clip(q, -op.quant_max, op.quant_max)
-        q = tl.fma(tl.fma(q, -scale, v), reciprocal, q)
+        q = divide(v, scale, 1.0 / scale)
     if op.static_scale:  # a dynamic scale keeps the values in range by itself
         q = clip(q, -128.0 if op.quant_dtype == "int8" else -op.quant_max, op.quant_max)
     if op.quant_dtype == "int8":

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from xnorm._kernels import quantise, steps, tile
+from xnorm._kernels.arithmetic import larger, largest
 from xnorm._kernels.tile import Lanes, Place
 
 
@@ -44,8 +45,8 @@ def stream(
     if tiling.survey:
         amax = tl.zeros((tiling.rows, tiling.groups, tiling.chunk), tl.float32)
         for i in tl.range(tiling.chunks, num_stages=tiling.stages):
-            amax = quantise.larger(amax, tl.abs(produce(inputs, moments, at, i, op, tiling, "evict_last")[2]))
-        amax = quantise.largest(amax, 2)
+            amax = larger(amax, tl.abs(produce(inputs, moments, at, i, op, tiling, "evict_last")[2]))
+        amax = largest(amax, 2)
         if tiling.pieces > 1:
             tile.store_statistic(piece_amax, amax, piece, per_row)
         else:
@@ -86,7 +87,7 @@ def measure(x, x_bias, residual, z, at: Place, op: tl.constexpr, tiling: tl.cons
     for i in tl.range(tiling.chunks, num_stages=tiling.stages):
         lanes = tile.chunk(at, at.strip, i, tiling)
         h = steps.add(x, x_bias, residual, lanes, op, tiling, "evict_last")
-        h = steps.gate_first(h, tile.read(z, lanes, tiling, "evict_last"), op)
+        h = steps.gate_first(h, tile.read(z, lanes, tiling, "evict_last"), op, tiling)
         if op.centred:
             before = tile.blank(h - mean, lanes, tiling)
             mean = tl.fma(before, 1.0 / tl.cast(i + 1, tl.float32), mean)
@@ -116,15 +117,15 @@ def produce(inputs, moments, at: Place, index, op: tl.constexpr, tiling: tl.cons
     lanes = tile.chunk(at, at.strip, index, tiling)
     h = steps.add(x, x_bias, residual, lanes, op, tiling, evict)
     gate = tile.read(z, lanes, tiling, evict)
-    y = steps.gate_first(h, gate, op)
+    y = steps.gate_first(h, gate, op, tiling)
     if op.norm is not None:
         if tiling.measure:
             mean, rstd = moments
         else:
             mean, rstd = look_up(moments[0], lanes, op, tiling), look_up(moments[1], lanes, op, tiling)
         y = steps.normalise(y, mean, rstd, op)
-        y = steps.scale_and_shift(y, steps.load_weight(weight, lanes, op, tiling), bias, lanes, tiling)
-    y = steps.gate_last(y, gate, op)
+        y = steps.scale_and_shift(y, weight, bias, lanes, op, tiling)
+    y = steps.gate_last(y, gate, op, tiling)
     return h, y, quantise.condition(y, smooth, low, high, lanes, op, tiling)
 
 
@@ -169,7 +170,7 @@ def merge_ranges(
         group = tile.groups(at, at.strip, tiling)
         pieces = tile.pieces(group, tl.arange(0, tiling.piece_lanes)[None, None, :], tiling)
         amax = tile.load_statistic(piece_amax, pieces, tiling.row_groups * tiling.pieces)
-        scale = quantise.dynamic_scale(quantise.largest(amax, 2), op)
+        scale = quantise.dynamic_scale(largest(amax, 2), op)
         tile.store_statistic(scale_out, scale, group, tiling.row_groups)
     else:
         at = tile.place(sizes, tiling.whole_rows)

@@ -17,6 +17,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from xnorm._kernels.arithmetic import widen
+
 
 class Place(NamedTuple):
     """A program's part of the grid."""
@@ -122,20 +124,20 @@ def read(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
     if array is None:
         values = tl.zeros((1, 1, 1), tl.float32)
     else:
-        values = tl.load(address(array, at, tiling), at.mask, 0.0, eviction_policy=evict)
+        values = tl.load(address(array, at, tiling), at.mask, 0.0, eviction_policy=evict if tiling.ld is None else tiling.ld)
     return values
 
 
 @triton.jit
 def load(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
-    return read(array, at, tiling, evict).to(tl.float32)
+    return widen(read(array, at, tiling, evict), tiling)
 
 
 @triton.jit
 def store(array, values, at: Lanes, tiling: tl.constexpr) -> None:
     if array is not None:
         pointers = address(array, at, tiling)
-        tl.store(pointers, values.to(pointers.dtype.element_ty), at.mask)
+        tl.store(pointers, values.to(pointers.dtype.element_ty), at.mask, eviction_policy=None if tiling.st == ".cs" else tiling.st, cache_modifier=".cs" if tiling.st == ".cs" else "")
 
 
 @triton.jit
@@ -150,17 +152,25 @@ def halves(packed, at: Place, tiling: tl.constexpr):
 
 
 @triton.jit
-def load_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
-    """A chunk of a vector that repeats along the row if it is shorter; zeros if it is absent."""
+def read_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+    """A chunk of a vector in its own dtype, repeated along the row if shorter; zeros if it is absent."""
     if vector is None:
         values = tl.zeros((1, 1, 1), tl.float32)
     else:
-        start = (
-            vector[0] + at.place.batch * vector[1] * tiling.unit if isinstance(vector, tl.tuple) else vector
-        )
-        column = at.column if length == tiling.width else at.column % length
-        values = tl.load(start + column, at.in_row, 0.0).to(tl.float32)
+        if isinstance(vector, tl.tuple):
+            pointers = vector[0] + at.place.batch * vector[1] * tiling.unit
+        else:
+            pointers = vector
+        pointers += at.column if length == tiling.width else at.column % length
+        if tiling.threads_span_rows:  # each thread loads its own, with no exchange through shared memory
+            pointers = tl.broadcast_to(pointers, (tiling.rows, tiling.groups, tiling.chunk))
+        values = tl.load(pointers, at.in_row, 0.0)
     return values
+
+
+@triton.jit
+def load_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+    return widen(read_vector(vector, at, length, tiling), tiling)
 
 
 @triton.jit

@@ -104,6 +104,7 @@ class _Planner:
             tiling,
             weight_length=length("weight"),
             bias_length=length("bias"),
+            ptx=self.device.vendor == "cuda",
             unit=self.layout.unit,
             batched=self.batch > 1,
             in_place=self.in_place,

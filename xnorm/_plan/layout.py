@@ -51,6 +51,8 @@ def _is_vectorised(name: str) -> bool:
 
 def _strides(spec: Spec, name: str, array: Operand) -> tuple[Any, ...] | None:
     """What follows the array's pointer, in elements: () if nothing does, and None if nothing would do."""
+    if name in ("d_x_bias", "d_weight", "d_bias", "static_scale"):
+        return ()  # one per batch, and always dense
     shape, axes = array.shape, spec.batch_axes
     strides = dense_strides(shape) if array.strides is None else array.strides
     batch = _merge(shape[:axes], strides[:axes])

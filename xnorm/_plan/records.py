@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -82,9 +83,12 @@ class Tiling:
     registers: int = 0  # per thread at most; 0 leaves it to the compiler
     stages: int = 1  # more than 1 has loops prefetch through shared memory
     prefetch: int = 0  # columns per request to prefetch the next tile into the L2; 0 for none
-    hold: bool = True  # keep a tile in registers between its two uses, rather than load it again
-    hold_weight: bool = True  # likewise the weight, between tiles
+    lean: bool = False  # keep a tile's bf16 inputs in registers and work on them twice, not its fp32 terms
+    ld: Any = None
+    st: Any = None
     reverse: bool = False  # run the programs last first, to meet what the launch before left in the L2
+
+    ptx: bool = False  # whether NVIDIA's assembly may be used
 
     # The sweeps that a launch makes, where there are several.
     measure: bool = False
@@ -124,6 +128,15 @@ class Tiling:
     @property
     def prefetch_lanes(self) -> int:
         return power_of_two(ceil_div(self.chunks * self.chunk, self.prefetch))
+
+    @property
+    def vector(self) -> int:
+        """Neighbouring 16-bit elements that a thread can load at once, if the arrays are aligned."""
+        return math.gcd(self.group, 8)
+
+    @property
+    def threads_span_rows(self) -> bool:
+        return self.groups * self.chunk < 32 * self.warps * self.vector
 
     @property
     def spare_columns(self) -> bool:

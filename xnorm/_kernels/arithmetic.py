@@ -1,0 +1,94 @@
+"""Elementary operations, where Triton's own are too slow or too rough.
+
+At the speed of memory there is time for only 20 to 70 instructions per element, so on NVIDIA GPUs the
+commonest few are in PTX. Each has a portable form, which other GPUs and the interpreter run.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+# Two bf16 values in one register, to two fp32 values. Triton takes three instructions.
+WIDEN = tl.constexpr("{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }")
+# The same in other words, so that the assembler does not see a common subexpression.
+WIDEN_AGAIN = tl.constexpr("{ .reg .b32 t; mov.b32 t, $2; prmt.b32 $0, t, 0, 0x1044; prmt.b32 $1, t, 0, 0x3244; }")
+ROUND_PAIR = tl.constexpr("{ .reg .b32 t; cvt.rn.bf16x2.f32 t, $3, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }")
+# The portable form spends 8 more instructions on subnormals, which the `1 +` absorbs anyway.
+LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
+
+
+@triton.jit
+def widen(values, tiling: tl.constexpr, again: tl.constexpr = False):
+    """To fp32. With `again`, what follows is worked out afresh, rather than kept in registers."""
+    if tiling.ptx and tiling.vector > 1 and values.dtype == tl.bfloat16:
+        code: tl.constexpr = WIDEN_AGAIN if again else WIDEN
+        wide = tl.inline_asm_elementwise(code, "=r,=r,r", [values], tl.float32, not again, 2)
+    else:
+        wide = values.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def rounded(values, dtype: tl.constexpr, tiling: tl.constexpr):
+    """Round to the named dtype, and stay in fp32."""
+    if dtype == "bfloat16" and tiling.ptx:
+        values = tl.inline_asm_elementwise(ROUND_PAIR, "=r,=r,f,f", [values], tl.float32, True, 2)
+    elif dtype == "bfloat16":
+        values = values.to(tl.bfloat16).to(tl.float32)
+    elif dtype == "float16":
+        values = values.to(tl.float16).to(tl.float32)
+    return values
+
+
+@triton.jit
+def sigmoid(z, tiling: tl.constexpr):
+    if tiling.ptx:
+        value = tl.inline_asm_elementwise(LOGISTIC, "=f,f", [z * -LOG2_E], tl.float32, True, 1)
+    else:
+        value = 1.0 / (1.0 + tl.exp2(z * -LOG2_E))
+    return value
+
+
+@triton.jit
+def divide(a, b, reciprocal):
+    """`a / b` as a true division rounds it, ties too, in three instructions. Infinity becomes NaN."""
+    estimate = a * reciprocal
+    return tl.fma(tl.fma(estimate, -b, a), reciprocal, estimate)
+
+
+@triton.jit
+def average(total, count: tl.constexpr):
+    """`total / count`. With Triton's approximate `/`, a constant row would not centre to zero."""
+    mean = total * (1.0 / count)
+    if count & (count - 1) != 0:
+        exact = divide(total, tl.full((), count, tl.float32), tl.full((), 1.0 / count, tl.float32))
+        mean = tl.where(exact == exact, exact, mean)
+    return mean
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest(values, axis: tl.constexpr):
+    """The maximum along an axis. Unlike `tl.max`, it keeps a NaN."""
+    return tl.reduce(values, axis, larger, keep_dims=True)
+
+
+@triton.jit
+def clip(values, low, high):
+    return tl.minimum(larger(values, low), high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def add_pairs(a, b, other_a, other_b):
+    return a + other_a, b + other_b
+
+
+@triton.jit
+def sum_both(a, b):
+    """Two sums over the columns, for the barriers of one."""
+    return tl.reduce((a, b), 2, add_pairs, keep_dims=True)
