@@ -119,10 +119,10 @@ def test_xnorm_layers_are_left():
     assert patch(xnorm_torch.RMSNorm(16)).skipped == {"": "already an xnorm layer"}
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_torchscript_is_left():
     report = patch(nn.Sequential(torch.jit.script(nn.LayerNorm(4)), nn.LayerNorm(4)))
-    assert (list(report.swapped), report.skipped) == (["1"], {"0": "is TorchScript"})
+    assert (list(report.swapped), report.skipped) == (["1"], {"0": "has no forward in Python"})
 
 
 def test_hooks_fire_as_before(stock, x, calls):

@@ -100,8 +100,6 @@ def _examine_all(modules: dict[str, nn.Module], backend: str) -> dict[str, Swap 
 
 def _examine(module: nn.Module, backend: str, known: dict[Any, list[_Verdict]]) -> Swap | str | None:
     cls = unpatched_class(module)
-    if isinstance(module, torch.jit.ScriptModule):
-        return "is TorchScript" if _TELLING_NAME.search(getattr(module, "original_name", "")) else None
     if any(base.__module__.startswith("xnorm_torch.") for base in cls.__mro__):
         return "already an xnorm layer"
 
@@ -118,7 +116,7 @@ def _examine(module: nn.Module, backend: str, known: dict[Any, list[_Verdict]]) 
         verdict = _judge(module, projections, backend)
         if shareable:
             verdicts.append(verdict)
-    if verdict.outcome is not None and has_foreign_forward(module):
+    if isinstance(verdict.outcome, Swap) and has_foreign_forward(module):
         return "its forward was replaced on the instance"
     if isinstance(verdict.outcome, Swap) and verdict.outcome == installed_swap(module):
         return "already patched"
