@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from flax import nnx
 
 import xnorm_jax.nnx
@@ -22,6 +22,8 @@ from examples.flax_mamba2 import Model, loss_of, make_mesh
 # Mamba-2 2.7B's layer sizes, and its chunk length as the sequence length.
 SIZES = {"width": 2560, "depth": 4, "vocabulary": 8192, "batch": 48, "length": 256}
 CHECK_SIZES = {"width": 64, "depth": 1, "vocabulary": 16, "batch": 4, "length": 8}
+# Matmuls go to cuBLAS in both variants, so that no autotuner's choice tells them apart.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 TOLERANCE = 2**-7  # of the loss: the two round to bf16 at the same places
 
 
@@ -49,20 +51,22 @@ class Trainer:
 
     def __init__(self, norms: Any, sizes: dict[str, int]) -> None:
         graph, self._state = nnx.split(Model(sizes["vocabulary"], sizes["width"], sizes["depth"], norms))
-        tokens = jax.random.randint(
-            jax.random.key(0), (sizes["batch"], sizes["length"]), 0, sizes["vocabulary"]
+        tokens = np.random.default_rng(0).integers(
+            sizes["vocabulary"], size=(sizes["batch"], sizes["length"])
         )
         self._tokens = jax.device_put(tokens, jax.P("data"))
 
+        @jax.value_and_grad
+        def loss_and_gradients(state: Any, tokens: jax.Array) -> jax.Array:
+            return loss_of(nnx.merge(graph, state), tokens)
+
         def step(state: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
-            loss, gradients = jax.value_and_grad(lambda state: loss_of(nnx.merge(graph, state), tokens))(
-                state
-            )
-            return optax.apply_updates(state, jax.tree.map(lambda g: -0.1 * g, gradients)), loss
+            loss, gradients = loss_and_gradients(state, tokens)
+            return jax.tree.map(lambda p, g: p - 0.1 * g, state, gradients), loss
 
         layout = jax.tree.map(lambda array: array.sharding, self._state)
         jitted = jax.jit(step, donate_argnums=0, out_shardings=(layout, None))
-        self._step = jitted.lower(self._state, self._tokens).compile()
+        self._step = jitted.lower(self._state, self._tokens).compile(COMPILER_OPTIONS)
         memory: Any = self._step.memory_analysis()
         self.temporary_bytes = memory.temp_size_in_bytes
 
@@ -94,7 +98,10 @@ def main(argv: list[str]) -> int:
 
     sizes = CHECK_SIZES if args.check else SIZES
     with jax.set_mesh(make_mesh()):
-        trainers = {name: Trainer(norms, sizes) for name, norms in NORMS.items()}
+        trainers = {}
+        for name, norms in NORMS.items():
+            print(f"compiling the step with {name}", file=sys.stderr)
+            trainers[name] = Trainer(norms, sizes)
         losses = {name: trainer.train(3) for name, trainer in trainers.items()}
         print(f"{jax.devices()[0].device_kind}, bf16, {', '.join(f'{k} {v}' for k, v in sizes.items())}")
         print("loss at the third step:", ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items()))

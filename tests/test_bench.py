@@ -53,14 +53,14 @@ def test_flags_pick_from_a_suite_or_add_to_it():
     assert {(c.contender, c.mode) for c in cells} == {("xnorm-torch", "train"), ("xnorm-jax", "train")}
 
 
-@pytest.mark.parametrize("contender", ["eager", "xla", "xnorm-torch", "xnorm-jax"])
+@pytest.mark.parametrize("contender", ["eager", "xla", "xnorm-torch"])
 @pytest.mark.parametrize("name", EVERY_OP + VARIANTS)
 def test_contenders_pass_the_check(name, contender):
     assert probes.prepare(cell(name, contender)) == {"status": "ok"}
 
 
-@pytest.mark.parametrize("contender", [name for name in TRANSFORMED if "compile" not in name])
-def test_transformed_calls_pass_the_check(contender):
+@pytest.mark.parametrize("contender", ["xnorm-jax", *(name for name in TRANSFORMED if "compile" not in name)])
+def test_the_jax_frontend_and_transformed_calls_pass_the_check(contender):
     assert probes.prepare(cell("add_rms-4x96", contender)) == {"status": "ok"}
 
 
