@@ -18,6 +18,7 @@ import statistics
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -108,16 +109,19 @@ def with_liger(model: nn.Module, family: str) -> nn.Module:
     return model
 
 
-def time_in_turns(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def time_in_turns(calls: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
     """Median wall-clock milliseconds, after a round of warm-up. The order rotates, to share out any drift."""
+    for call in calls.values():
+        call()
     times: dict[str, list[float]] = {name: [] for name in calls}
-    names = list(calls)
-    for turn in range(rounds + 1):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    order, deadline = deque(calls), synchronised_clock() + seconds
+    while len(times[order[0]]) < 3 or synchronised_clock() < deadline:
+        for name in order:
             start = synchronised_clock()
             calls[name]()
             times[name].append(synchronised_clock() - start)
-    return {name: statistics.median(seconds[1:]) * 1e3 for name, seconds in times.items()}
+        order.rotate()
+    return {name: statistics.median(values) * 1e3 for name, values in times.items()}
 
 
 def synchronised_clock() -> float:
@@ -126,7 +130,7 @@ def synchronised_clock() -> float:
     return time.perf_counter()
 
 
-def training(variants: Variants, batch: tuple[int, int], rounds: int) -> dict[str, Row]:
+def training(variants: Variants, batch: tuple[int, int], seconds: float) -> dict[str, Row]:
     """Forward, loss, backward and a fused AdamW update."""
     stock = variants["stock"]
     tokens = torch.randint(stock.config.vocab_size, batch, device=DEVICE)
@@ -140,7 +144,7 @@ def training(variants: Variants, batch: tuple[int, int], rounds: int) -> dict[st
         optimizer.step()
         optimizer.zero_grad()
 
-    steps = time_in_turns({name: partial(step, model) for name, model in variants.items()}, rounds)
+    steps = time_in_turns({name: partial(step, model) for name, model in variants.items()}, seconds)
     rows: dict[str, Row] = {name: {"step ms": ms} for name, ms in steps.items()}
     for name, model in variants.items():
         with survive(f"norms and activations of {name}"):
@@ -202,12 +206,12 @@ def activation_replay(mlp: nn.Module, x: Tensor) -> Callable[[], Any]:
     return replay
 
 
-def generation(variants: Variants, rounds: int, new_tokens: int = 16) -> dict[str, Row]:
+def generation(variants: Variants, seconds: float, new_tokens: int = 16) -> dict[str, Row]:
     """Greedy `generate` at batch 1, which the host's speed bounds."""
     prompt = torch.randint(3, 64, (1, 8), device=DEVICE)
     options = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False}
     calls = {name: partial(model.eval().generate, prompt, **options) for name, model in variants.items()}
-    return {name: {"ms/token": ms / new_tokens} for name, ms in time_in_turns(calls, rounds).items()}
+    return {name: {"ms/token": ms / new_tokens} for name, ms in time_in_turns(calls, seconds).items()}
 
 
 @contextlib.contextmanager
@@ -220,12 +224,12 @@ def survive(what: str) -> Iterator[None]:
         print(f"FAILED: {what}\n{traceback.format_exc()}", flush=True)
 
 
-def measure(title: str, model: Model, rounds: int) -> dict[str, Row]:
+def measure(title: str, model: Model, seconds: float) -> dict[str, Row]:
     variants = build(model)
     rows: dict[str, Row] = {name: {} for name in variants}
-    parts = {"generation": partial(generation, variants, rounds)}
+    parts = {"generation": partial(generation, variants, seconds)}
     if model.batch:
-        parts["training"] = partial(training, variants, model.batch, rounds)
+        parts["training"] = partial(training, variants, model.batch, seconds)
     for part, run in parts.items():
         with survive(f"{part} of {title}"):
             for name, figures in run().items():
@@ -244,13 +248,11 @@ def show(title: str, rows: dict[str, Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="toy sizes; needs no GPU")
-    parser.add_argument("--rounds", type=int, default=7, help="timed rounds of each variant (default: 7)")
+    parser.add_argument("--seconds", type=float, default=3, help="to spend on each comparison (default: 3)")
     parser.add_argument("--out", type=Path, default=Path("bench-models.json"), help="the JSON file to write")
     args = parser.parse_args()
     if not (GPU or args.tiny):
         parser.error("the real sizes need a GPU; pass --tiny to try the script without one")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
     transformers.logging.set_verbosity_error()
 
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
@@ -261,7 +263,7 @@ def main() -> None:
     results: dict[str, Any] = {"device": device, "versions": versions, "models": {}, "failures": FAILURES}
     for title, model in (TINY_MODELS if args.tiny else MODELS).items():
         with survive(title):
-            rows = measure(title, model, args.rounds)
+            rows = measure(title, model, args.seconds)
             results["models"][title] = {"sizes": model.sizes, "batch": model.batch, "variants": rows}
             show(title, rows)
         args.out.write_text(json.dumps(results, indent=2))

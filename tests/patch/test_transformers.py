@@ -11,7 +11,7 @@ from torch import nn
 
 from xnorm_torch import patch
 
-from .common import assert_close, assert_same_function, patched_copy
+from .common import Block, assert_close, assert_same_function, patched_copy
 
 transformers = pytest.importorskip("transformers")
 
@@ -243,11 +243,12 @@ def test_compiles_on_the_gpu():
 
 
 @pytest.mark.gpu
-def test_small_inference_calls_stay_with_a_fused_original(calls):
-    norm = nn.LayerNorm(16, device="cuda")
-    patch(norm)
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(16), Block])
+def test_small_inference_calls_stay_with_a_quicker_original(make, calls):
+    module = make().cuda()
+    patch(module)
     with torch.no_grad():
-        norm(torch.randn(1, 16, device="cuda"))
+        module(torch.randn(1, 16, device="cuda"))
         assert not calls
-        norm(torch.randn(2**16, 16, device="cuda"))
+        module(torch.randn(2**16, 16, device="cuda"))
     assert calls

@@ -22,7 +22,8 @@ from .internals import is_observed
 Path = tuple[str, ...]
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# Below this many elements a norm takes the time of its launch, and PyTorch launches its own from C++.
+# PyTorch launches from C++: a fused norm, or an activation and a product, cost the host about 20 µs
+# less than one kernel of ours. Below this many elements the GPU cannot win that back.
 _LAUNCH_BOUND = 2**20
 
 
@@ -69,6 +70,15 @@ class Swap:
 
     def run(self, module: nn.Module, original: Callable[..., Tensor], *inputs: Any) -> Tensor | None:
         raise NotImplementedError
+
+    def _is_launch_bound(self, x: Tensor) -> bool:
+        """Whether this is an inference call so small that it takes the time of its launches."""
+        return (
+            self.backend == "auto"
+            and x.is_cuda
+            and not (torch.is_grad_enabled() or is_compiling())
+            and x.numel() < _LAUNCH_BOUND
+        )
 
 
 @dataclass(frozen=True)
@@ -139,7 +149,7 @@ class NormSwap(Swap):
     def run(  # type: ignore[override]
         self, module: nn.Module, original: Callable[..., Tensor], x: Tensor, z: Tensor | None = None
     ) -> Tensor | None:
-        if not _is_ordinary(x) or self._original_is_quicker(x) or not self._takes(x, z):
+        if not _is_ordinary(x) or (self.was_one_kernel and self._is_launch_bound(x)) or not self._takes(x, z):
             return None
         norm = self.norm
         weight = getattr(module, norm.weight) if norm.weight else None
@@ -160,15 +170,6 @@ class NormSwap(Swap):
         z = None if z is None else z.permute(order)
         y = norm.over_axes(axes, x.permute(order), z, weight, bias, dtype, self.backend)
         return y.permute([order.index(axis) for axis in range(x.ndim)])
-
-    def _original_is_quicker(self, x: Tensor) -> bool:
-        return (
-            self.was_one_kernel
-            and self.backend == "auto"
-            and x.is_cuda
-            and not (torch.is_grad_enabled() or is_compiling())
-            and x.numel() < _LAUNCH_BOUND
-        )
 
     def _takes(self, x: Tensor, z: Tensor | None) -> bool:
         shape = x.shape
@@ -272,7 +273,9 @@ class GluSwap(Swap):
     def run(  # type: ignore[override]
         self, module: nn.Module, original: Callable[..., Tensor], x: Tensor
     ) -> Tensor | None:
-        if not (_is_ordinary(x) and x.ndim in self.ranks and self.guard.admits(module)):
+        if not _is_ordinary(x) or self._is_launch_bound(x):
+            return None
+        if x.ndim not in self.ranks or not self.guard.admits(module):
             return None
         hidden = self._gate([getattr(module, name)(x) for name in self.sources] or [x])
         return getattr(module, self.down)(hidden) if self.down else hidden
