@@ -13,6 +13,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 WIDEN = tl.constexpr("{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }")
 # The same in other words, so that the assembler does not see a common subexpression.
 WIDEN_AGAIN = tl.constexpr("{ .reg .b32 t; mov.b32 t, $2; prmt.b32 $0, t, 0, 0x1044; prmt.b32 $1, t, 0, 0x3244; }")
+WIDEN_HALF_AGAIN = tl.constexpr(
+    "{ .reg .b32 t; .reg .f16 a, b; mov.b32 t, $2; prmt.b32 t, t, 0, 0x1032; mov.b32 {b, a}, t;"
+    " cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+)
 ROUND_PAIR = tl.constexpr("{ .reg .b32 t; cvt.rn.bf16x2.f32 t, $3, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }")
 # The portable form spends 8 more instructions on subnormals, which the `1 +` absorbs anyway.
 LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
@@ -21,9 +25,12 @@ LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.
 @triton.jit
 def widen(values, tiling: tl.constexpr, again: tl.constexpr = False):
     """To fp32. With `again`, what follows is worked out afresh, rather than kept in registers."""
-    if tiling.ptx and tiling.vector > 1 and values.dtype == tl.bfloat16:
+    pairs: tl.constexpr = tiling.ptx and tiling.vector > 1
+    if pairs and values.dtype == tl.bfloat16:
         code: tl.constexpr = WIDEN_AGAIN if again else WIDEN
-        wide = tl.inline_asm_elementwise(code, "=r,=r,r", [values], tl.float32, not again, 2)
+        wide = tl.inline_asm_elementwise(code, "=r,=r,r", [values], tl.float32, not tiling.lean, 2)
+    elif pairs and again and values.dtype == tl.float16:
+        wide = tl.inline_asm_elementwise(WIDEN_HALF_AGAIN, "=f,=f,r", [values], tl.float32, False, 2)
     else:
         wide = values.to(tl.float32)
     return wide
@@ -48,6 +55,16 @@ def sigmoid(z, tiling: tl.constexpr):
     else:
         value = 1.0 / (1.0 + tl.exp2(z * -LOG2_E))
     return value
+
+
+@triton.jit
+def invert(values, tiling: tl.constexpr):
+    """`1 / values`, to an ulp. Assemblers differ in how they round Triton's `/`, so the kernels avoid it."""
+    if tiling.ptx:
+        inverse = tl.inline_asm_elementwise("rcp.approx.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
+    else:
+        inverse = 1.0 / values
+    return inverse
 
 
 @triton.jit

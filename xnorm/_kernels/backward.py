@@ -133,7 +133,7 @@ def terms(
 ) -> Terms:  # fmt: skip
     dy, h = widen(row[0], tiling, again), widen(row[2], tiling, again)
     if x_bias is not None:
-        h += widen(vector[0], tiling, tiling.lean)
+        h += widen(vector[0], tiling, again)
     gate, slope = h, h
     if op.activation is not None:
         gate, slope = steps.activate(row[3], op, tiling, again)
@@ -141,7 +141,7 @@ def terms(
         h, slope = h * gate, h * slope
 
     normal = steps.normalise(h, mean, rstd, op)
-    w = 1.0 if weight is None else steps.offset(widen(vector[1], tiling, tiling.lean), op)
+    w = 1.0 if weight is None else steps.offset(widen(vector[1], tiling, again), op)
     y, d_scaled = normal * w, dy
     if bias is not None:
         y = tl.fma(normal, w, widen(vector[2], tiling))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from xnorm import _spec
 from xnorm._kernels import tile
-from xnorm._kernels.arithmetic import average, clip, divide, larger, largest, rounded
+from xnorm._kernels.arithmetic import average, clip, divide, invert, larger, largest, rounded
 from xnorm._kernels.tile import Lanes, Place
 
 LEAST_AMAX = tl.constexpr(_spec.LEAST_AMAX)
@@ -45,17 +45,17 @@ def static_scale(scale, copy, at: Place):
 
 
 @triton.jit
-def encode(v, scale, op: tl.constexpr):
+def encode(v, scale, op: tl.constexpr, tiling: tl.constexpr):
     """`v / scale`, saturated, and ready for a store to cast."""
     if op.scale_multiplies:
         q = v * scale
     elif op.static_scale:
         bound = tl.abs(scale) * (2.0 * op.quant_max)  # keeps infinity away from `divide`
-        q = divide(clip(v, -bound, bound), scale, 1.0 / scale)
+        q = divide(clip(v, -bound, bound), scale, invert(scale, tiling))
     elif op.quant_dtype == "int8":  # 127 is prime, so ties are too rare to pay for an exact division
-        q = v * (1.0 / scale)
+        q = v * invert(scale, tiling)
     else:
-        q = divide(v, scale, 1.0 / scale)
+        q = divide(v, scale, invert(scale, tiling))
     if op.static_scale:  # a dynamic scale keeps the values in range by itself
         q = clip(q, -128.0 if op.quant_dtype == "int8" else -op.quant_max, op.quant_max)
     if op.quant_dtype == "int8":
@@ -70,7 +70,7 @@ def quantise_runs(v, y, scale_out, at: Place, index, op: tl.constexpr, tiling: t
     runs = tl.reshape(v, (tiling.rows, tiling.groups, count, op.quant_group))
     scale = dynamic_scale(largest(tl.abs(runs), 3), op)
     tile.store(
-        y, tl.reshape(encode(runs, scale, op), v.shape), tile.chunk(at, at.strip, index, tiling), tiling
+        y, tl.reshape(encode(runs, scale, op, tiling), v.shape), tile.chunk(at, at.strip, index, tiling), tiling
     )
 
     group = tile.groups(at, at.strip, tiling)
@@ -106,7 +106,7 @@ def quantise_groups(v, y, scale_out, at: Place, op: tl.constexpr, tiling: tl.con
         scale = dynamic_scale(amax, op)
         tile.store_statistic(scale_out, scale, tile.groups(at, at.strip, tiling), tiling.row_groups)
     for i in tl.static_range(tiling.chunks):
-        tile.store(y, encode(v[i], scale, op), tile.chunk(at, at.strip, i, tiling), tiling)
+        tile.store(y, encode(v[i], scale, op, tiling), tile.chunk(at, at.strip, i, tiling), tiling)
 
 
 @triton.jit

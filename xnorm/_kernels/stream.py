@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from xnorm._kernels import quantise, steps, tile
-from xnorm._kernels.arithmetic import larger, largest
+from xnorm._kernels.arithmetic import invert, larger, largest
 from xnorm._kernels.tile import Lanes, Place
 
 
@@ -71,7 +71,7 @@ def stream(
             if op.quant_dtype is None:
                 tile.store(y, out, lanes, tiling)
             else:
-                tile.store(y, quantise.encode(v, step, op), lanes, tiling)
+                tile.store(y, quantise.encode(v, step, op, tiling), lanes, tiling)
             total += v
         where = quantise.one_per_row(at, at.block * tiling.pieces + at.piece, tiling)
         tile.store_statistic(sum_out, quantise.row_total(total), where, 1)
@@ -90,7 +90,7 @@ def measure(x, x_bias, residual, z, at: Place, op: tl.constexpr, tiling: tl.cons
         h = steps.gate_first(h, tile.read(z, lanes, tiling, "evict_last"), op, tiling)
         if op.centred:
             before = tile.blank(h - mean, lanes, tiling)
-            mean = tl.fma(before, 1.0 / tl.cast(i + 1, tl.float32), mean)
+            mean = tl.fma(before, invert(tl.cast(i + 1, tl.float32), tiling), mean)
             squares = tl.fma(before, h - mean, squares)
             count += lanes.in_row.to(tl.float32)
         else:
@@ -104,8 +104,8 @@ def merge(count, mean, squares, op: tl.constexpr):
     centre = tl.zeros((1, 1, 1), tl.float32)
     if op.centred:
         size = tl.maximum(tl.sum(count, 2, keep_dims=True), 1.0)
-        centre = tl.sum(count * mean, 2, keep_dims=True) / size
-        centre += tl.sum(count * (mean - centre), 2, keep_dims=True) / size  # undoes the first sum's rounding
+        centre = tl.div_rn(tl.sum(count * mean, 2, keep_dims=True), size)
+        centre += tl.div_rn(tl.sum(count * (mean - centre), 2, keep_dims=True), size)  # undoes its rounding
         squares += count * (mean - centre) * (mean - centre)
     return centre, tl.sum(squares, 2, keep_dims=True)
 

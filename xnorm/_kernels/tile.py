@@ -60,7 +60,7 @@ def place(sizes, tiling: tl.constexpr) -> Place:
 @triton.jit
 def lanes(at: Place, strip, column, in_row, tiling: tl.constexpr) -> Lanes:
     row = strip * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
-    return Lanes(at, row, column, in_row, in_row & (row < at.rows))
+    return Lanes(at, row, column, in_row, in_row if tiling.rows == 1 else in_row & (row < at.rows))
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def read(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
     if array is None:
         values = tl.zeros((1, 1, 1), tl.float32)
     else:
-        values = tl.load(address(array, at, tiling), at.mask, 0.0, eviction_policy=evict if tiling.ld is None else tiling.ld)
+        values = tl.load(address(array, at, tiling), at.mask, 0.0, eviction_policy=evict if tiling.revisits else None)
     return values
 
 
@@ -137,7 +137,8 @@ def load(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
 def store(array, values, at: Lanes, tiling: tl.constexpr) -> None:
     if array is not None:
         pointers = address(array, at, tiling)
-        tl.store(pointers, values.to(pointers.dtype.element_ty), at.mask, eviction_policy=None if tiling.st == ".cs" else tiling.st, cache_modifier=".cs" if tiling.st == ".cs" else "")
+        cache: tl.constexpr = ".cs" if tiling.revisits else ""  # leave the cache to what is read again
+        tl.store(pointers, values.to(pointers.dtype.element_ty), at.mask, cache_modifier=cache)
 
 
 @triton.jit

@@ -50,7 +50,6 @@ class _Planner:
         *leading, self.width = row_shape(job.spec, shapes)
         self.batch = math.prod(leading[: job.spec.batch_axes])
         self.rows = math.prod(leading[job.spec.batch_axes :])
-        self.group = job.spec.group_size or self.width
         self.outputs = job.names
         self.inputs = [name for name in given if name not in self.outputs]
         self.in_place = any(name in given for name in self.outputs)
@@ -78,7 +77,8 @@ class _Planner:
         if not tiling.per_core:
             return tiles
         across = self.batch * tiling.blocks * tiling.pieces
-        return min(tiles, max(1, self.device.cores * tiling.per_core // across))
+        most = max(1, self.device.cores * tiling.per_core // across)
+        return ceil_div(tiles, ceil_div(tiles, most))  # no more than it takes to finish in as many rounds
 
     def launch(
         self,
@@ -124,7 +124,7 @@ def _forward(p: _Planner) -> None:
 
     # The sweeps that write are tiled by the scales' groups, and the one that measures by the norm's.
     spec = p.spec
-    norm = tuning.stream(p.work, p.group, p.device)
+    norm = tuning.stream(p.work, p.work.group, p.device)
     out = tuning.stream(p.work, spec.quant_group or p.width, p.device) if spec.dynamic_scale else norm
     reads, writes = list(p.inputs), list(p.outputs)
 

@@ -84,8 +84,6 @@ class Tiling:
     stages: int = 1  # more than 1 has loops prefetch through shared memory
     prefetch: int = 0  # columns per request to prefetch the next tile into the L2; 0 for none
     lean: bool = False  # keep a tile's bf16 inputs in registers and work on them twice, not its fp32 terms
-    ld: Any = None
-    st: Any = None
     reverse: bool = False  # run the programs last first, to meet what the launch before left in the L2
 
     ptx: bool = False  # whether NVIDIA's assembly may be used
@@ -106,6 +104,16 @@ class Tiling:
     unit: int = 16  # every stride is a multiple of this many elements
     batched: bool = False
     in_place: bool = False
+
+    @property
+    def size(self) -> int:
+        """Lanes in a tile, idle ones included."""
+        return self.rows * self.groups * self.chunks * self.chunk
+
+    @property
+    def revisits(self) -> bool:
+        """Whether a launch sweeps its columns more than once."""
+        return self.measure + self.survey + self.write > 1
 
     @property
     def row_groups(self) -> int:
