@@ -112,17 +112,18 @@ def gpu_activity(run: Callable[[], Any]) -> list[str]:
     return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
-def microseconds(call: Callable[..., Any], *args: Any) -> float:
-    """Host time of a call and of dropping its result: the median of 15 runs of 100 calls."""
-    call(*args)
-    runs = []
-    for _ in range(15):
+def microseconds(argument: Any, *calls: Callable[[Any], Any]) -> list[float]:
+    """Each call's host time, with dropping its result: the median of 15 runs of 100, taken in turns."""
+
+    def run(call: Callable[[Any], Any], count: int) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(100):
-            call(*args)
-        runs.append((time.perf_counter() - start) / 100 * 1e6)
-    return statistics.median(runs)
+        for _ in range(count):
+            call(argument)
+        return (time.perf_counter() - start) / count * 1e6
+
+    _, *runs = ([run(call, count) for call in calls] for count in (2, *[100] * 15))
+    return [statistics.median(times) for times in zip(*runs, strict=True)]
 
 
 def _report_times() -> None:
@@ -133,15 +134,16 @@ def _report_times() -> None:
             (from_jax, torch.from_dlpack, array),
             (from_torch, jax.dlpack.from_dlpack, tensor),
         ):
-            ours, theirs = microseconds(bridge, source), microseconds(bare, source)
+            ours, theirs = microseconds(source, bridge, bare)
             print(f"{f'{bridge.__name__}, {label}':<24}{ours:>10.1f}{theirs:>11.1f}{ours / theirs:>7.2f}")
 
     in_torch, in_jax = wrap_jax(jnp.sin), jax.jit(wrap_torch(torch.sin))
     x = torch.ones(256, device="cuda", requires_grad=True)
-    print("\none call of a wrapped sin, 1 KB")
-    print(f"wrap_jax forward        {microseconds(in_torch, x):>10.1f}")
-    print(f"wrap_jax and backward   {microseconds(lambda: torch.autograd.grad(in_torch(x), x, x)):>10.1f}")
-    print(f"wrap_torch forward      {microseconds(in_jax, jnp.ones(256)):>10.1f}")
+    forward, both = microseconds(x, in_torch, lambda x: torch.autograd.grad(in_torch(x), x, x))
+    print("\none call of a wrapped sin, 1 KB, µs")
+    print(f"wrap_jax forward        {forward:>10.1f}")
+    print(f"wrap_jax and backward   {both:>10.1f}")
+    print(f"wrap_torch forward      {microseconds(jnp.ones(256), in_jax)[0]:>10.1f}")
 
 
 def _report_copies() -> None:

@@ -25,10 +25,13 @@ _DLPACK_CPU = (1, 0)
 
 
 class Refusal(Exception):
-    """Why an array cannot cross, as a sentence that lacks its subject. `each` supplies that."""
+    """Why an array cannot cross, as a sentence that lacks its subject."""
 
     def __init__(self, error: type[Exception], reason: str) -> None:
-        self.error, self.reason = error, reason
+        self._error, self._reason = error, reason
+
+    def about(self, subject: str) -> Exception:
+        return self._error(f"{subject} {self._reason}")
 
 
 def each(convert: Callable[[Any], Any], items: Sequence[Any], name: Callable[[int], str]) -> list[Any]:
@@ -38,7 +41,7 @@ def each(convert: Callable[[Any], Any], items: Sequence[Any], name: Callable[[in
         for item in items:
             converted.append(convert(item))
     except Refusal as refusal:
-        raise refusal.error(f"{name(len(converted))} {refusal.reason}") from None
+        raise refusal.about(name(len(converted))) from None
     return converted
 
 
@@ -108,9 +111,12 @@ class Bridge:
     def _map(self, convert: Callable[..., Any], kind: type, tree: Any, copy: bool | None) -> Any:
         if copy is not None and not isinstance(copy, bool):
             raise TypeError(f"copy is {copy!r}; expected None, True or False")
-        convert = functools.partial(convert, copy=copy)
         if isinstance(tree, kind):
-            return each(convert, [tree], lambda _: "the array")[0]
+            try:
+                return convert(tree, copy)
+            except Refusal as refusal:
+                raise refusal.about("the array") from None
+        convert = functools.partial(convert, copy=copy)
         arrays, skeleton = trees.split(self._jax, tree, lambda leaf: isinstance(leaf, kind))
         return skeleton.fill(each(convert, arrays, lambda i: f"the array at {skeleton.paths()[i]}"))
 

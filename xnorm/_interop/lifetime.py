@@ -7,6 +7,7 @@ The CPU needs none of this: PyTorch has no queue there, and XLA holds its inputs
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -37,11 +38,15 @@ class SharedGpu:
         # included. So the client that owns the stream must never be destroyed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(device.client))
         self._other_readers = _OtherReaders(_every_stream(torch, index))
+        # By a weak reference to the borrower's storage: (JAX's array, its memory, the hand-over's stream).
+        self._loans: dict[weakref.ref[Any], tuple[Any, Any, Any]] = {}
         self._dropped: deque[tuple[Any, Any, Any]] = deque()
+        self._event = torch.cuda.Event()
         self._releasing = threading.Lock()
         gc.callbacks.append(self._after_collection)
-        if hasattr(os, "register_at_fork"):  # a forked data loader must not call CUDA: it never releases
-            os.register_at_fork(after_in_child=lambda: self._releasing.acquire(blocking=False))
+        atexit.register(self._stop_releasing)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._stop_releasing)
 
     def lend(self, tensor: Any) -> Any:
         """A JAX array on PyTorch's memory."""
@@ -60,12 +65,16 @@ class SharedGpu:
         memory = torch.from_dlpack(array.__dlpack__(stream=handle))
         # The caller gets a second storage on that memory. It dies with the last view, and `memory` lives on.
         tensor = torch.from_dlpack(torch.to_dlpack(memory))
-        weakref.finalize(tensor.untyped_storage(), self._drop, array, memory, stream).atexit = False
+        self._loans[weakref.ref(tensor.untyped_storage(), self._drop)] = array, memory, stream
         return tensor
 
-    def _drop(self, array: Any, memory: Any, stream: Any) -> None:
-        self._dropped.append((array, memory, stream))
+    def _drop(self, storage: weakref.ref[Any]) -> None:
+        self._dropped.append(self._loans.pop(storage))
         self._release()
+
+    def _stop_releasing(self) -> None:
+        """Neither an interpreter that shuts down nor a forked data loader may call CUDA."""
+        self._releasing.acquire(blocking=False)
 
     def _after_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "stop" and info["generation"] == 2:
@@ -80,7 +89,8 @@ class SharedGpu:
                 return  # an event or a query would break the capture
             while self._dropped:
                 array, memory, stream = self._dropped.popleft()
-                self._xla_stream.wait_stream(stream)  # so XLA reuses the memory behind that stream's reads
+                self._event.record(stream)
+                self._event.wait(self._xla_stream)  # so XLA reuses the memory behind that stream's reads
                 # Holding the array keeps its memory, and unlike holding `memory` lets its owner donate it.
                 self._other_readers.hold(memory if array.is_deleted() else array, memory.nbytes, stream)
             self._other_readers.release(everything)
