@@ -25,6 +25,14 @@ class Obstacle(NamedTuple):
         return f"{self.reason}; to mend it: {self.remedy}"
 
 
+class Survey(NamedTuple):
+    """What a frontend finds on this machine."""
+
+    devices: list[str]
+    gpu: bool
+    obstacle: Obstacle | None
+
+
 def choose(
     backend: str, *, gpu: bool, where: str, float64: bool, obstacle: Callable[[], Obstacle | None]
 ) -> str:
@@ -47,14 +55,11 @@ def choose(
     return "native"
 
 
-def version(*distributions: str) -> str | None:
-    """The version of the first of these that is installed."""
-    for name in distributions:
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return None
+def version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def release(text: str) -> tuple[int, ...]:

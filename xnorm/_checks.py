@@ -17,7 +17,7 @@ class Facts(NamedTuple):
     """What the checks need to know of an array. `device` is None where the framework checks it itself."""
 
     shape: Shape
-    dtype: str
+    dtype: Any
     device: Any
 
 
@@ -95,14 +95,21 @@ def check_buffers(framework: Framework, wanted: dict[str, Facts], buffers: Array
         label = buffer_label(name)
         if name not in wanted:
             raise ValueError(f"{label} was given, but expected only with quant")
-        got, want = _facts(framework, label, buffer), wanted[name]
-        any_single = name == "static_scale" and math.prod(got.shape) == 1
-        if got.shape != want.shape and not any_single:
-            raise ValueError(f"{label} must have shape {want.shape}, got {got.shape}")
-        if got.dtype != want.dtype:
-            raise TypeError(f"{label} must have dtype {want.dtype}, got {got.dtype}")
-        if got.device != want.device:
-            raise ValueError(f"{label} must be on the inputs' device, {want.device}, got {got.device}")
+        want = wanted[name]
+        if name == "static_scale" and math.prod(getattr(buffer, "shape", (0,))) == 1:
+            want = want._replace(shape=tuple(buffer.shape))
+        check_like(framework, label, buffer, want)
+
+
+def check_like(framework: Framework, label: str, array: Any, want: Facts) -> None:
+    """Validate an array of a known shape and device. With no dtype in `want`, any float will do."""
+    got, dtypes = _facts(framework, label, array), FLOAT_DTYPES if want.dtype is None else (want.dtype,)
+    if got.shape != want.shape:
+        raise ValueError(f"{label} must have shape {want.shape}, got {got.shape}")
+    if got.dtype not in dtypes:
+        raise TypeError(f"{label} must have dtype {_either(dtypes)}, got {got.dtype}")
+    if got.device != want.device:
+        raise ValueError(f"{label} must be on the inputs' device, {want.device}, got {got.device}")
 
 
 def buffer_label(name: str) -> str:
@@ -276,4 +283,4 @@ def _choice(name: str, value: Any, allowed: Sequence[str]) -> str:
 
 
 def _either(options: Sequence[str]) -> str:
-    return f"{', '.join(options[:-1])} or {options[-1]}"
+    return f"{', '.join(options[:-1])} or {options[-1]}" if options[1:] else options[0]

@@ -22,12 +22,12 @@ class Namespace:
 
     dtype: Callable[[Array], str]
     cast: Callable[[Array, str], Array]
-    rounded: Callable[[Array, str], Array]  # to a dtype and back, in a way that no compiler drops
+    rounded: Callable[[Array, str], Array]  # to a dtype and back; a gradient passes through unrounded
     sum: Callable[[Array], Array]  # over the last axis, which stays with size 1
     amax: Callable[[Array], Array]  # likewise; NaN wins
     rsqrt: Callable[[Array], Array]
     sigmoid: Callable[[Array], Array]
-    erf: Callable[[Array], Array]
+    erfc: Callable[[Array], Array]
     rint: Callable[[Array], Array]
     clip: Callable[[Array, Any, Any], Array]  # NaN survives; a bound may be None
     where: Callable[[Array, Array, Array], Array]
@@ -112,7 +112,7 @@ def _activate(xp: Namespace, spec: Spec, z: Array) -> Array:
     if spec.activation == "silu":
         return z * xp.sigmoid(z)
     if spec.activation == "gelu":
-        return 0.5 * z * (1 + xp.erf(z * math.sqrt(0.5)))
+        return 0.5 * z * xp.erfc(z * -math.sqrt(0.5))
     # (1 + tanh(u)) / 2 is sigmoid(2u).
     return z * xp.sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))
 

@@ -18,17 +18,14 @@ def differentiable_outputs(job: Job) -> list[str]:
     return [name for name in job.names if name in carriers]
 
 
-def keep(spec: Spec, inputs: Arrays, outputs: Arrays) -> Arrays:
-    """What the backward pass needs: the inputs (in the add forms, their sum) and the row statistics."""
+def keep(spec: Spec, arrays: Arrays) -> Arrays:
+    """What the backward pass needs of the forward pass's arrays: the inputs and the row statistics."""
     if spec.quant_dtype is not None:
         return {}
-    kept = {name: inputs[name] for name in ("x", "z", "x_bias", "weight", "bias") if name in inputs}
-    if spec.residual_dtype is not None:
-        kept["x"] = outputs["residual_out"]
+    kept = {name: arrays[name] for name in ("x", "z", "x_bias", "weight", "bias", "mean", "rstd") if name in arrays}
+    if spec.residual_dtype is not None:  # the sum stands for its terms
+        kept["x"] = arrays["residual_out"]
         kept.pop("x_bias", None)
-    for name in ("mean", "rstd"):
-        if name in outputs:
-            kept[name] = outputs[name]
     return kept
 
 

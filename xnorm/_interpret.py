@@ -7,7 +7,7 @@ bf16, misrounds fp8, rounds twice in `fma`, and cannot loop to a run-time bound 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,10 +19,11 @@ from triton.language import core  # noqa: F401  (the interpreter patches the mod
 from triton.runtime import interpreter
 
 from xnorm._compile import LANGUAGE_LOCK, TRITON_TYPES, parameters
-from xnorm._kernels import KERNELS
+from xnorm._kernels import KERNELS, tile
 from xnorm._plan import NUMBER, Launch, Operand
 
 _NUMPY_TYPES = {short: np.dtype(getattr(ml_dtypes, name, name)) for name, short in TRITON_TYPES.items()}
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)  # those checks take half the time
 
 
 def interpret(launch: Launch, arrays: Mapping[str, Operand], addresses: Mapping[str, Any]) -> None:
@@ -60,6 +61,10 @@ def _interpreting() -> Iterator[None]:
     patches = interpreter._patch_lang(interpret)
     try:
         patches.set_attr(triton.JITFunction, "__call__", lambda self, *args, **kw: self.fn(*args, **kw))
+        patches.set_attr(tl.dtype, "to_ir", lambda self, builder: self)  # its own table lacks e4m3fnuz
+        patches.set_attr(interpreter.interpreter_builder, "options", _OPTIONS)
+        for name in ("groups", "chunk"):
+            patches.set_attr(tile, name, _remembering(getattr(tile, name).fn))
         patches.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         patches.set_attr(tl, "tuple", tuple)
         patches.set_attr(tl, "range", _range)
@@ -69,6 +74,21 @@ def _interpreting() -> Iterator[None]:
         yield
     finally:
         patches.restore()
+
+
+def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Kernels work out the same coordinates over and over, since the compiler does it once. So do we."""
+    seen: dict[Any, Any] = {}
+
+    def remembered(*arguments: Any) -> Any:
+        key = tuple(argument if isinstance(argument, int) else str(id(argument)) for argument in arguments)
+        if key not in seen:
+            if len(seen) > 64:
+                seen.clear()
+            seen[key] = function(*arguments), arguments  # which keeps their ids from being used again
+        return seen[key][0]
+
+    return remembered
 
 
 def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:

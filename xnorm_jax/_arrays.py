@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -28,6 +29,7 @@ def _dtype_name(value: Any) -> str | None:
 JAX = Framework(_facts, _dtype_name)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _rounded(array: jax.Array, dtype: str) -> jax.Array:
     # XLA may drop a cast there and back, as "excess precision". It keeps `reduce_precision`.
     narrowed = array.astype(dtype).astype(array.dtype)
@@ -35,6 +37,9 @@ def _rounded(array: jax.Array, dtype: str) -> jax.Array:
     if bits >= jnp.finfo(array.dtype).nmant:
         return array
     return lax.reduce_precision(narrowed, jnp.finfo(array.dtype).nexp, bits)
+
+
+_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(primals[0], dtype), tangents[0]))
 
 
 def _amax(array: jax.Array) -> jax.Array:
@@ -50,7 +55,7 @@ NAMESPACE = _formula.Namespace(
     amax=_amax,
     rsqrt=lax.rsqrt,
     sigmoid=lax.logistic,
-    erf=lax.erf,
+    erfc=lax.erfc,
     rint=jnp.rint,
     clip=jnp.clip,
     where=jnp.where,

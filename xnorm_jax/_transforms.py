@@ -60,7 +60,7 @@ def _first_order_forward(job: Job, backend: str, primals: Any) -> Any:
     inputs = {name: primal.value for name, primal in primals.items()}
     outputs = _higher_order(job_for(job.spec, for_backward=True), backend, inputs)
     wanted = _Wanted((name, str(p.value.dtype) if p.perturbed else None) for name, p in primals.items())
-    return {name: outputs[name] for name in job.names}, (wanted, _gradients.keep(job.spec, inputs, outputs))
+    return {name: outputs[name] for name in job.names}, (wanted, _gradients.keep(job.spec, inputs | outputs))
 
 
 def _first_order_backward(job: Job, backend: str, residuals: Any, cotangents: Arrays) -> tuple[Arrays]:

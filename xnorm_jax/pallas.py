@@ -122,7 +122,7 @@ _TILE = dataclasses.replace(
     sum=lambda tile: lax.broadcast_in_dim(tile.sum(-1), tile.shape, range(tile.ndim - 1)),
     rounded=lambda tile, dtype: tile.astype(dtype).astype(tile.dtype),  # it has no `reduce_precision`
     stop_gradient=lambda tile: tile,  # nor this, which a norm uses only to save work
-    erf=_erf,
+    erfc=lambda x: 1 - _erf(x),
 )
 
 

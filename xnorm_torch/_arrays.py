@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _NAMES = {
     if isinstance(dtype, torch.dtype)
 }
 DTYPES = {name: dtype for dtype, name in _NAMES.items()}
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, float))
+PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def dtype_of(tensor: torch.Tensor) -> str:
@@ -37,15 +38,24 @@ def _dtype_name(value: Any) -> str | None:
 
 TORCH = Framework(_facts, _dtype_name)
 
+
+def _rounded(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    if DTYPES[dtype].itemsize >= tensor.dtype.itemsize:
+        return tensor
+    plain = tensor.detach()
+    error = plain.to(DTYPES[dtype]).to(tensor.dtype) - plain
+    return tensor + torch.where(plain.isinf(), 0.0, error)
+
+
 NAMESPACE = _formula.Namespace(
     dtype=dtype_of,
     cast=lambda a, dtype: a.to(DTYPES[dtype]),
-    rounded=lambda a, dtype: a.to(DTYPES[dtype]).to(a.dtype),
+    rounded=_rounded,
     sum=lambda a: a.sum(-1, keepdim=True),
     amax=lambda a: a.amax(-1, keepdim=True),
     rsqrt=torch.rsqrt,
     sigmoid=torch.sigmoid,
-    erf=torch.erf,
+    erfc=torch.erfc,
     rint=torch.round,
     clip=torch.clamp,
     where=torch.where,
@@ -55,9 +65,13 @@ NAMESPACE = _formula.Namespace(
 )
 
 
+def named(names: Sequence[str], values: Sequence[Any]) -> Arrays:
+    return dict(zip(names, values, strict=True))
+
+
 def all_plain(arrays: Arrays) -> bool:
     """Whether these are floats and ordinary tensors, with no subclass that may want a say."""
-    return _PLAIN.issuperset(map(type, arrays.values()))
+    return all(type(a) in PLAIN_TENSORS or type(a) is float for a in arrays.values())
 
 
 def needs_grad(arrays: Arrays) -> bool:

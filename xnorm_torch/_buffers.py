@@ -10,7 +10,7 @@ import torch
 
 from xnorm._checks import Facts, buffer_label, check_buffers
 from xnorm._spec import WIDE, Arrays, Job, lead, output_shapes, shapes_of
-from xnorm_torch._arrays import TORCH, needs_grad
+from xnorm_torch._arrays import TORCH, by_formula, needs_grad
 from xnorm_torch._launch import Recent, Runner
 
 
@@ -26,10 +26,14 @@ def check(job: Job, inputs: Arrays, buffers: Arrays) -> None:
         )
 
 
-def write(runner: Runner, inputs: Arrays, buffers: Arrays) -> Arrays:
-    """Launch straight into the buffers."""
-    check_overlap(inputs, buffers)
-    outputs = runner({**inputs, **buffers})
+def write(job: Job, runner: Runner | None, arrays: Arrays) -> Arrays:
+    """Run a job on plain tensors, some of which are its outputs. With no runner, run the formula."""
+    buffers = {name: arrays[name] for name in job.names if name in arrays}
+    inputs = {name: a for name, a in arrays.items() if name not in buffers}
+    _check_overlap(inputs, buffers)
+    if runner is None:
+        return fill(buffers, by_formula(job, inputs))
+    outputs = runner(arrays)
     torch.autograd.graph.increment_version(list(buffers.values()))
     return outputs
 
@@ -42,7 +46,7 @@ def fill(buffers: Arrays, outputs: Arrays) -> Arrays:
     }
 
 
-def check_overlap(inputs: Arrays, buffers: Arrays) -> None:
+def _check_overlap(inputs: Arrays, buffers: Arrays) -> None:
     """A buffer may be a whole row-shaped input, element for element. It may share no other byte."""
     if not buffers or lead(inputs).is_meta:
         return

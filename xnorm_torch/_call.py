@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,36 +16,36 @@ from xnorm_torch import _autograd, _buffers, _private
 from xnorm_torch._arrays import TORCH, all_plain, by_formula, needs_grad
 from xnorm_torch._launch import Recent, Runner, runner_for, signature
 
-Ready = Callable[[Arrays, Arrays], Arrays]
+Ready = Callable[[Arrays], Arrays]  # from the inputs and buffers to at least the outputs
 
 _ready = Recent()
 
 
 def call(options: Options, arrays: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Arrays]:
     """Run the forward pass. `buffers` are the outputs that the caller owns. None marks an absent array."""
-    owned = {name: buffer for name, buffer in buffers.items() if buffer is not None} if buffers else buffers
-    return _call(options, gather(arrays, quant), quant, owned)
+    return _call(options, gather(arrays, quant), quant, buffers and gather(buffers, None))
 
 
 def _call(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Arrays]:
-    if _watched():
-        return _traced(options, inputs, quant, buffers)
-    arrays = {**inputs, **buffers} if buffers else inputs
-    if not all_plain(arrays):
+    if _private.watched():
         return _traced(options, inputs, quant, buffers)
 
     # A call like a recent one is one lookup: it was checked, planned and compiled then.
+    arrays = {**inputs, **buffers} if buffers else inputs
     try:
-        static = quant and (
-            *(quant.dtype, quant.group_size, type(quant.group_size), quant.min_scale),
-            *(quant.power_of_two, quant.with_sum, quant.column_major),
-        )
-        key = (options, type(options.group_size), static, torch.is_grad_enabled(), *signature(arrays))
+        key = (options, type(options.group_size), quant and _static(quant), torch.is_grad_enabled(), *signature(arrays))
         found = _ready.get(key)
-    except (TypeError, RuntimeError):  # an unhashable option, or a tensor without strides: the checks say so
+    except (TypeError, RuntimeError):  # a tensor subclass, or something that the checks will refuse
+        found = key = None
+    if key is None:
         return _traced(options, inputs, quant, buffers)
     spec, ready = found or _ready.remember(key, _prepare(options, inputs, quant, buffers))
-    return spec, ready(inputs, buffers)
+    return spec, ready(arrays)
+
+
+def _static(quant: Quant) -> tuple[Any, ...]:
+    flags = quant.power_of_two, quant.with_sum, quant.column_major
+    return quant.dtype, quant.group_size, type(quant.group_size), quant.min_scale, flags
 
 
 def _checked(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Job, str]:
@@ -75,24 +77,11 @@ _private.constant_when_compiled(_resolve)
 
 def _prepare(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Ready]:
     job, backend = _checked(options, inputs, quant, buffers)
-    if backend == "native":
-
-        def native(inputs: Arrays, buffers: Arrays) -> Arrays:
-            _buffers.check_overlap(inputs, buffers)
-            return _buffers.fill(buffers, by_formula(job, inputs))
-
-        return job.spec, native
-
-    runner = Runner(job, backend, {**inputs, **buffers})
-    names, outputs = tuple(inputs), job.names
-    if buffers:
-        return job.spec, lambda inputs, buffers: _buffers.write(runner, inputs, buffers)
-    if needs_grad(inputs):
-        apply = _autograd.Eager.apply
-        return job.spec, lambda inputs, _: dict(
-            zip(outputs, apply(runner, names, *inputs.values()), strict=True)
-        )
-    return job.spec, lambda inputs, _: runner(inputs)
+    if backend == "native" or buffers:
+        runner = None if backend == "native" else Runner(job, backend, {**inputs, **buffers})
+        return job.spec, functools.partial(_buffers.write, job, runner)
+    runner = Runner(job, backend, inputs)
+    return job.spec, _autograd.eager(job, backend, inputs, runner) if needs_grad(inputs) else runner
 
 
 def _traced(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Arrays]:
@@ -112,18 +101,12 @@ def _traced(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arra
 
 
 @torch.no_grad()
-def run_job(job: Job, backend: str, inputs: Arrays, buffers: Arrays) -> Arrays:
+def run_job(job: Job, inputs: Arrays, buffers: Arrays) -> Arrays:
     """Run a job that the caller has put together, outside autograd. Any output may be among `buffers`."""
+    buffers = gather(buffers, None)
     _buffers.check(job, inputs, buffers)
-    backend = choose_backend(backend, job.spec, inputs)
-    arrays = {**inputs, **buffers}
-    if not _watched() and all_plain(arrays):
-        if backend != "native":
-            return _buffers.write(runner_for(job, backend, arrays), inputs, buffers)
-        _buffers.check_overlap(inputs, buffers)
+    backend, arrays = choose_backend("auto", job.spec, inputs), {**inputs, **buffers}
+    if not _private.watched() and all_plain(arrays):
+        return _buffers.write(job, None if backend == "native" else runner_for(job, backend, arrays), arrays)
     outputs = by_formula(job, inputs) if backend == "native" else _autograd.run(job, backend, inputs)
     return _buffers.fill(buffers, outputs)
-
-
-def _watched() -> bool:
-    return torch.compiler.is_compiling() or _private.transforming() or _private.intercepted()

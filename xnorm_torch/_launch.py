@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,11 @@ from xnorm import _plan
 from xnorm._plan import HOST, Device, Launch, Operand
 from xnorm._spec import Arrays, Job, lead
 from xnorm_torch import _private
-from xnorm_torch._arrays import DTYPES, operand
+from xnorm_torch._arrays import DTYPES, PLAIN_TENSORS, operand
 
 CACHE_SIZE = 512
 
-Step = Callable[[dict[str, Any]], None]
+Step = Callable[[tuple[Any, ...]], None]  # a launch, given the address of each array
 
 
 class Recent(dict):
@@ -29,14 +30,17 @@ class Recent(dict):
         return value
 
 
-def signature(arrays: Arrays) -> list[Any]:
-    """All that a plan, or autograd's part in it, depends on in these plain tensors and floats."""
-    return [
-        name
-        if type(a) is float
-        else (name, a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15, a.is_neg(), a.requires_grad)
-        for name, a in arrays.items()
-    ]
+def signature(arrays: Arrays, subclasses: bool = False) -> list[Any]:
+    """All that a plan, or autograd's part in it, depends on. A tensor subclass is a TypeError by default."""
+    parts: list[Any] = []
+    for name, a in arrays.items():
+        if type(a) in PLAIN_TENSORS or (subclasses and isinstance(a, torch.Tensor)):
+            parts += name, a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15, a.is_neg(), a.requires_grad
+        elif type(a) is float:
+            parts.append(name)
+        else:
+            raise TypeError(f"{name} is no plain tensor")
+    return parts
 
 
 @functools.cache
@@ -49,10 +53,11 @@ def describe(device: torch.device) -> Device:
 
 
 def allocator(array: Operand, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes such an array. A GPU must be the current one at that time."""
     strides = _plan.dense_strides(array.shape) if array.strides is None else array.strides
-    return functools.partial(
-        torch.empty_strided, array.shape, strides, dtype=DTYPES[array.dtype], device=device
-    )
+    if device.type == "cuda":
+        return functools.partial(_private.empty_on_current_gpu, array.shape, strides, DTYPES[array.dtype])
+    return functools.partial(torch.empty_strided, array.shape, strides, dtype=DTYPES[array.dtype], device=device)
 
 
 class Runner:
@@ -65,15 +70,18 @@ class Runner:
         given.update({name: Operand(given[name].shape, given[name].dtype) for name in negated})
 
         self.plan = plan = _plan.plan(job, given, HOST if backend == "interpret" else describe(device))
-        self.job, self.backend, self._outputs = job, backend, job.names
+        self._outputs = job.names
         self._index = device.index if backend == "triton" else None
         self._fresh = [(name, allocator(plan.arrays[name], device)) for name in plan.fresh]
-        self._staged = [(name, allocator(plan.arrays[name], device)) for name in (*plan.staged, *negated)]
+        self._staged = [(name, allocator(plan.arrays[name], device)) for name in {*plan.staged, *negated}]
+        self._address = _address if any(isinstance(a, float) for a in arrays.values()) else torch.Tensor.data_ptr
+        order = [*arrays, *plan.fresh]
         prepare = _interpreted if backend == "interpret" else functools.partial(_compiled, device)
-        self._steps = [prepare(launch, plan.arrays) for launch in plan.launches]
+        self._steps = [prepare(launch, plan.arrays, order) for launch in plan.launches]
 
     def __call__(self, given: Arrays) -> Arrays:
-        if self._index is not None and self._index != _private.current_device():
+        """Returns every array of the plan, the outputs among them."""
+        if self._index is not None and self._index != _private.current_gpu():
             with torch.cuda.device(self._index):
                 return self(given)
         arrays = given.copy()
@@ -82,7 +90,7 @@ class Runner:
         for name, allocate in self._staged:
             arrays[name] = allocate() if name in self._outputs else allocate().copy_(given[name])
 
-        addresses = {name: a if type(a) is float else a.data_ptr() for name, a in arrays.items()}
+        addresses = tuple(map(self._address, arrays.values()))
         for step in self._steps:
             step(addresses)
         if not self._steps:
@@ -90,50 +98,50 @@ class Runner:
                 arrays[name][...] = given["scale"] if name == "static_scale" else 0
 
         for name, _ in self._staged:
-            if name in self._outputs:
-                arrays[name] = given[name].copy_(arrays[name])
-        return {name: arrays[name] for name in self._outputs}
+            arrays[name] = given[name].copy_(arrays[name]) if name in self._outputs else given[name]
+        return arrays
 
 
 _runners = Recent()
 
 
 def runner_for(job: Job, backend: str, arrays: Arrays) -> Runner:
-    key = (job, backend, *signature(arrays))
+    key = (job, backend, *signature(arrays, subclasses=True))
     return _runners.get(key) or _runners.remember(key, Runner(job, backend, arrays))
 
 
-def launch(job: Job, backend: str, inputs: Arrays) -> Arrays:
-    """Run a job on the "triton" or "interpret" backend."""
-    return runner_for(job, backend, inputs)(inputs)
+def _address(value: Any) -> Any:
+    return value if isinstance(value, float) else value.data_ptr()
 
 
-def _interpreted(launch: Launch, arrays: dict[str, Operand]) -> Step:
+def _interpreted(launch: Launch, arrays: dict[str, Operand], order: list[str]) -> Step:
     from xnorm._interpret import interpret
 
-    return functools.partial(interpret, launch, arrays)
+    return lambda addresses: interpret(launch, arrays, dict(zip(order, addresses, strict=True)))
 
 
-def _compiled(device: torch.device, launch: Launch, arrays: dict[str, Operand]) -> Step:
+def _compiled(device: torch.device, launch: Launch, arrays: dict[str, Operand], order: list[str]) -> Step:
     from xnorm._compile import compile_launch, parameters
 
     kernel = compile_launch(launch, arrays, describe(device), device.index)
     with torch.cuda.device(device):
         start = kernel.run  # loads the kernel onto the device
-    # The grid, the stream, the kernel, no launch hooks, and then the kernel's own parameters.
-    template = [launch.programs, 1, 1, None, kernel.function, kernel.packed_metadata, None, None, None]
-    refs, slots = {**launch.reads, **launch.writes}, []
-    for name in parameters(launch):
-        if name in refs:
-            slots.append((len(template), *refs[name]))
-        template.append(launch.sizes if name == "sizes" else None)
-    index = device.index
 
-    def step(addresses: dict[str, Any]) -> None:
-        arguments = template.copy()
-        arguments[3] = _private.raw_stream(index)
-        for slot, name, strides in slots:
-            arguments[slot] = (addresses[name], *strides) if strides else addresses[name]
-        start(*arguments)
+    # A launch picks its arguments from what changes between calls, followed by what does not.
+    refs = {**launch.reads, **launch.writes}
+    strided = {name: (order.index(name), ref.strides) for name, ref in refs.items() if ref.strides}
+    fixed = {"programs": launch.programs, "one": 1, "none": None, "sizes": launch.sizes}
+    fixed.update(function=kernel.function, metadata=kernel.packed_metadata)
+    values = [*order, *(f"strided {name}" for name in strided), "stream", *fixed]
+    wanted = ["programs", "one", "one", "stream", "function", "metadata", "none", "none", "none"]  # no hooks
+    for name in parameters(launch):
+        wanted.append(f"strided {name}" if name in strided else name if name in refs or name in fixed else "none")
+    pick = operator.itemgetter(*map(values.index, wanted))
+    views, constants, index, stream = [*strided.values()], (*fixed.values(),), device.index, _private.raw_stream
+
+    def step(addresses: tuple[Any, ...]) -> None:
+        for position, strides in views:
+            addresses += ((addresses[position], *strides),)
+        start(*pick((*addresses, stream(index), *constants)))
 
     return step

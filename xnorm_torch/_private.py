@@ -9,14 +9,10 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 
-def raw_stream(device: int) -> int:
-    """`torch.cuda.current_stream(device).cuda_stream`, without building a `Stream`."""
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
-def current_device() -> int:
-    """`torch.cuda.current_device()`, without the check that CUDA has started."""
-    return torch._C._cuda_getDevice()
+# Each does what a public function does, a microsecond or more sooner. A build without CUDA lacks the first two.
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # current_stream(index).cuda_stream
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # current_device()
+empty_on_current_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # empty_strided(), as Inductor calls it
 
 
 def transforming() -> bool:
@@ -24,9 +20,14 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def intercepted() -> bool:
-    """Whether something watches the dispatcher (a fake mode, a tracer), and would miss a direct launch."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+def watched() -> bool:
+    """Whether a compiler, a transform, a tracer or a dispatch mode is at work, and would miss a direct launch."""
+    return (
+        torch.compiler.is_compiling()
+        or transforming()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
 
 
 def beyond_functions() -> bool:
@@ -38,9 +39,9 @@ def beyond_functions() -> bool:
     return kinds.count(_functorch.TransformType.Jvp) > 1 or _functorch.TransformType.Functionalize in kinds
 
 
-def has_memory(tensor: torch.Tensor) -> bool:
+def has_memory(value: torch.Tensor | float) -> bool:
     """False for the storage-free tensors of `autograd.grad(is_grads_batched=True)` and of zero gradients."""
-    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return isinstance(value, float) or (torch._C._has_storage(value) and not value._is_zerotensor())
 
 
 def constant_when_compiled(function: Any) -> None:

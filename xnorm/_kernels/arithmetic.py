@@ -68,6 +68,19 @@ def invert(values, tiling: tl.constexpr):
 
 
 @triton.jit
+def normal_cdf(z, bell, tiling: tl.constexpr):
+    """Φ(z), given `bell = exp(-z² / 2)`. Unlike `1 + erf`, it keeps its digits in the tail, where fp8 has
+    steps to show them. The polynomial is a minimax fit of `Φ(-|z|) / bell`, to 3.2e-8 for |z| < 14.5.
+    """
+    t = invert(tl.abs(z) * 0.35 + 1.0, tiling)
+    ratio = t * -0.0291576628 + 0.144029364
+    ratio = tl.fma(tl.fma(tl.fma(ratio, t, -0.255834907), t, 0.159314141), t, -0.0232080705)
+    ratio = tl.fma(tl.fma(tl.fma(tl.fma(ratio, t, 0.105550565), t, 0.119821794), t, 0.139863446), t, 0.139621317)
+    tail = ratio * t * bell
+    return tl.where(z < 0.0, tail, 1.0 - tail)
+
+
+@triton.jit
 def divide(a, b, reciprocal):
     """`a / b` as a true division rounds it, ties too, in three instructions. Infinity becomes NaN."""
     estimate = a * reciprocal

@@ -26,8 +26,6 @@ def forward(
         lanes = tile.chunk(at, at.strip, i, tiling)
         sums += (steps.add(values, x_bias, residual, lanes, op, tiling),)
         gate += (tile.read(gates, lanes, tiling),)
-    if tiling.in_place:
-        tl.debug_barrier()
     h = ()
     for i in tl.static_range(tiling.chunks):
         tile.store(residual_out, sums[i], tile.chunk(at, at.strip, i, tiling), tiling)

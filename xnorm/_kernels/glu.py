@@ -18,8 +18,6 @@ def glu_backward(dy, x, z, d_x, d_z, y, sizes, op: tl.constexpr, tiling: tl.cons
     lanes = tile.chunk(at, at.strip, 0, tiling)
     incoming, up = tile.load(dy, lanes, tiling), tile.load(ups, lanes, tiling)
     gate, slope = steps.activate(tile.read(gates, lanes, tiling), op, tiling)
-    if tiling.in_place:
-        tl.debug_barrier()
     tile.store(y, gate * up, lanes, tiling)
     tile.store(d_ups, incoming * gate, lanes, tiling)
     tile.store(d_gates, incoming * up * slope, lanes, tiling)

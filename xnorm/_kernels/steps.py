@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
-from xnorm._kernels.arithmetic import LOG2_E, average, rounded, sigmoid, widen
+from xnorm._kernels.arithmetic import LOG2_E, average, normal_cdf, rounded, sigmoid, widen
 from xnorm._kernels.tile import Lanes, load, load_vector
 
-SQRT_HALF = tl.constexpr(0.7071067811865476)
 NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2π)
 # The tanh form of GELU is z * sigmoid(LINEAR * z + CUBIC * z³).
 LINEAR = tl.constexpr(1.5957691216057308)
@@ -25,9 +24,10 @@ def activate(gate, op: tl.constexpr, tiling: tl.constexpr, again: tl.constexpr =
         value = z * step
         slope = tl.fma(value, 1.0 - step, step)
     elif op.activation == "gelu":
-        step = 0.5 + 0.5 * tl.erf(z * SQRT_HALF)
+        bell = tl.exp2(z * z * (-0.5 * LOG2_E))
+        step = normal_cdf(z, bell, tiling)
         value = z * step
-        slope = tl.fma(z * NORMAL_PEAK, tl.exp2(z * z * (-0.5 * LOG2_E)), step)
+        slope = tl.fma(z * NORMAL_PEAK, bell, step)
     else:
         square = z * z
         step = sigmoid(z * (square * CUBIC + LINEAR), tiling)

@@ -58,15 +58,12 @@ def stream(
             step = quantise.static_scale(scale, static_scale, at)
         elif op.dynamic_scale and not tiling.survey:
             step = tile.load_statistic(scale_out, group, tiling.row_groups)
-        if tiling.in_place:
-            tl.debug_barrier()
+        tl.debug_barrier()  # an output may be an input, which other warps may still be sweeping
         total = tl.zeros((tiling.rows, tiling.groups, tiling.chunk), tl.float32)
         # Backwards, to start with what the last sweep left in the cache.
         for back in tl.range(tiling.chunks, num_stages=tiling.stages):
             lanes = tile.chunk(at, at.strip, tiling.chunks - 1 - back, tiling)
             h, out, v = produce(inputs, moments, at, tiling.chunks - 1 - back, op, tiling, "evict_first")
-            if tiling.in_place:
-                tl.debug_barrier()
             tile.store(residual_out, h, lanes, tiling)
             if op.quant_dtype is None:
                 tile.store(y, out, lanes, tiling)

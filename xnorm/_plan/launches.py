@@ -52,7 +52,6 @@ class _Planner:
         self.rows = math.prod(leading[job.spec.batch_axes :])
         self.outputs = job.names
         self.inputs = [name for name in given if name not in self.outputs]
-        self.in_place = any(name in given for name in self.outputs)
 
         self.arrays = {**fresh_outputs(job, shapes), **given}
         self.layout = arrange(job.spec, self.width, self.arrays)
@@ -107,7 +106,6 @@ class _Planner:
             ptx=self.device.vendor == "cuda",
             unit=self.layout.unit,
             batched=self.batch > 1,
-            in_place=self.in_place,
         )
         if tiling.regrouped is not None:
             tiling = replace(tiling, regrouped=replace(tiling.regrouped, unit=tiling.unit))

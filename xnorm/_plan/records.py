@@ -103,7 +103,6 @@ class Tiling:
     bias_length: int = 0
     unit: int = 16  # every stride is a multiple of this many elements
     batched: bool = False
-    in_place: bool = False
 
     @property
     def size(self) -> int:

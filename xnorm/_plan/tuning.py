@@ -88,7 +88,7 @@ def forward(work: Work, device: Device) -> Tiling | None:
     group = work.group if spec.norm is not None else run or width
     # Chunks and threads set the order of the sums, so the residual has no say in them.
     most_chunks = 3 + spec.centred * (1 if "z" in work.names else 3) + 2 * spec.dynamic_scale
-    elements = 24 if work.input_bytes <= 2 and spec.quant_dtype is None else 16
+    elements = 24 if work.input_bytes <= 2 and spec.quant_dtype is None and group > 256 else 16
     if _vector(group) < 4:  # narrow loads: two rows or more share each load of the weight
         most_chunks, elements = 17 // _vector(group), 32
     chunk, scales = _chunk(group, most_chunks), "groups"

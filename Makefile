@@ -1,0 +1,19 @@
+# `make test PYTHON=...` uses an interpreter as it is. Otherwise scripts/python.sh finds or builds one.
+python = $(or $(PYTHON),$$(sh scripts/python.sh $(1)))
+
+.PHONY: demo test lint bench
+
+demo:
+	@py=$(call python,torch jax ml_dtypes) && PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} "$$py" examples/demo.py
+
+test:
+	@py=$(call python,torch jax ml_dtypes pytest) && \
+	"$$py" -m pytest $$("$$py" -c 'import xdist; print("-n auto --maxprocesses 12")' 2>/dev/null) $(ARGS)
+
+lint:
+	@py=$(call python,torch jax flax ruff mypy importlinter) && \
+	"$$py" -m ruff check . && "$$py" -m ruff format --check . && "$$py" -m mypy && \
+	"$$py" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+bench:
+	@py=$(call python,torch jax ml_dtypes) && "$$py" -m bench $(ARGS)

@@ -1,0 +1,88 @@
+"""The kernels compile for GPUs that are not here, into good code, and JAX lowers the real `triton_call`."""
+
+import importlib.util
+import re
+import subprocess
+
+import jax
+import pytest
+import triton
+
+import xnorm_jax
+from tests.cases import MATRIX, case_of
+from tests.harness import call
+from tests.plans import DEVICES, plans
+from xnorm._compile import compile_launch
+from xnorm_jax import _launch
+
+WORKLOADS = [
+    case_of("rms_norm_gated", (64,), 5120, options={"norm_before_gate": False}),
+    case_of("rms_norm_gated", (64,), 128),
+    case_of("layer_norm", (64,), 768),
+    case_of("layer_norm", (64,), 8192),
+    case_of("add_rms_norm", (64,), 7168),
+    case_of("rms_norm", (64,), 16384),
+    case_of("rms_norm", (64,), 131072),
+    case_of("layer_norm", (4,), 2**20),
+    case_of("layer_norm", (64,), 8192, options={"quant": {"dtype": "int8"}}),
+    case_of("swiglu", (64,), 11008, options={"quant": {"dtype": "float8_e5m2", "group_size": 128}}),
+    case_of("geglu", (64,), 14336),
+]
+
+
+def compiled(case, device):
+    for plan in plans(case, device):
+        for launch in plan.launches:
+            yield launch, compile_launch(launch, plan.arrays, device)
+
+
+def spilt_bytes(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.kernel)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize("case", WORKLOADS, ids=str)
+def test_wide_loads_and_no_spills(case, target, tmp_path):
+    device = DEVICES[target]
+    for launch, kernel in compiled(case, device):
+        assert kernel.metadata.shared * max(1, launch.tiling.per_core) <= device.shared_memory
+        moves_rows = launch.kernel not in ("merge_moments", "sum_partials")
+        if device.vendor == "hip":
+            assert re.search(r"\.vgpr_spill_count: +0\b", kernel.asm["amdgcn"]), launch.kernel
+            assert not moves_rows or "load_dwordx4" in kernel.asm["amdgcn"]
+        else:
+            assert spilt_bytes(kernel, tmp_path) == 0, launch.kernel
+            assert not moves_rows or re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", kernel.asm["ptx"])
+            assert not moves_rows or not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize("case", MATRIX[::7], ids=str)
+def test_no_assembler_may_change_the_bits(case):
+    """PyTorch and JAX assemble with different versions of ptxas, which is free to fuse these instructions."""
+    fnuz = case.options.get("quant", {}).get("dtype") == "float8_e4m3fnuz"
+    for _, kernel in compiled(case, DEVICES["gfx942" if fnuz else "sm_90"]):
+        assert kernel.kernel
+        assert not re.findall(r"\b(?:(?:add|sub|mul)(?:\.ftz)?|div\.full|div\.approx)\.f32", kernel.asm.get("ptx", ""))
+
+
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+@pytest.mark.parametrize("index", [0, 4, 7, 9])
+def test_jax_lowers_the_real_call(index, backend, monkeypatch):
+    if _launch.obstacle() or not any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))):
+        pytest.skip("needs jax-triton and JAX's CUDA plugin")
+    case, device = WORKLOADS[index], DEVICES["sm_90"]
+    monkeypatch.setattr(_launch, "gpu", lambda: device)
+
+    def step(arrays):
+        outputs, pull_back = jax.vjp(lambda arrays: call(xnorm_jax, case, backend, arrays), arrays)
+        return outputs, pull_back(outputs)
+
+    arrays = {name: jax.ShapeDtypeStruct(case.shape(name), dtype) for name, dtype in case.dtypes.items()}
+    traced = jax.jit(step).trace(arrays)
+    expected = sum(len(plan.launches) for plan in plans(case, device))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@triton_kernel_call") == expected
+    if backend == "auto":
+        assert "triton_kernel_call" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+    jax.clear_caches()  # they hold the imaginary GPU

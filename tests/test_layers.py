@@ -1,0 +1,65 @@
+"""The PyTorch layers. Their parameters' names and shapes are a stored format."""
+
+import pytest
+import torch
+from torch import nn
+
+import xnorm_torch
+from tests.harness import BACKENDS, device_of, randn, same_bits
+from xnorm_torch import LayerNorm, LayerNormGated, RMSNorm, RMSNormGated
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("kind", "function", "norm_first", "state"),
+    [
+        (LayerNormGated, xnorm_torch.layer_norm_gated, True, {"weight": 1, "bias": 0}),
+        (RMSNormGated, xnorm_torch.rms_norm_gated, False, {"weight": 1}),
+    ],
+)
+def test_gated_defaults_and_state(kind, function, norm_first, state, backend):
+    layer = kind(16, group_size=8, device=device_of(backend), backend=backend)
+    assert {name: value.tolist() for name, value in layer.state_dict().items()} == {n: [v] * 16 for n, v in state.items()}
+    x, z = (randn(3, 16, backend=backend, seed=seed) for seed in (0, 1))
+    options = {"eps": 1e-5, "group_size": 8, "norm_before_gate": norm_first, "backend": backend}
+    assert same_bits(layer(x, z), function(x, layer.weight, z, layer.bias, **options))
+    assert same_bits(layer(x), function(x, layer.weight, None, layer.bias, **options))
+    assert f"norm_before_gate={norm_first}" in repr(layer) and f"backend='{backend}'" in repr(layer)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "arguments"),
+    [
+        (LayerNorm, nn.LayerNorm, (8,)),
+        (LayerNorm, nn.LayerNorm, ((4, 8), 1e-3, True, False)),
+        (LayerNorm, nn.LayerNorm, (8, 1e-3, False)),
+        (RMSNorm, nn.RMSNorm, (8,)),
+        (RMSNorm, nn.RMSNorm, ([4, 8], 1e-3)),
+    ],
+)
+def test_a_checkpoint_of_torchs_own_layer(ours, theirs, arguments, dtype, backend):
+    factory = {"device": device_of(backend), "dtype": dtype}
+    reference, layer = theirs(*arguments, **factory), ours(*arguments, **factory, backend=backend)
+    for parameter in reference.parameters():
+        nn.init.normal_(parameter)
+    layer.load_state_dict(reference.state_dict())
+    x = randn(3, 4, 8, backend=backend, dtype=dtype) * 1e-3  # small, so that eps matters
+    torch.testing.assert_close(layer(x), reference(x))
+
+
+@pytest.mark.parametrize("kind", [LayerNorm, RMSNorm, LayerNormGated, RMSNormGated])
+def test_on_the_meta_device(kind):
+    layer = kind(8, device="meta")
+    assert layer(torch.empty(2, 8, device="meta")).shape == (2, 8)
+    layer.to_empty(device="cpu").reset_parameters()
+    assert (layer.weight == 1).all()
+
+
+def test_bad_arguments():
+    for options in ({"group_size": 3}, {"eps": -1}, {"activation": "relu"}, {"backend": "gpu"}):
+        with pytest.raises(ValueError, match=f"^{next(iter(options))} must be"):
+            RMSNormGated(8, **options)
+    with pytest.raises(ValueError, match=r"x must have a shape that ends in \(4, 8\), got \(8, 4\)"):
+        LayerNorm((4, 8))(torch.ones(8, 4))

@@ -1,0 +1,105 @@
+"""DTensor and FSDP2, with two real processes over gloo."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import xnorm_torch
+from tests.ops import OPS, WIDTH, bind
+from xnorm import Quant
+
+SPLITS_WIDTH = ("mamba", "geglu")
+
+
+def inputs():
+    torch.manual_seed(0)
+    return [torch.randn(3, 4, WIDTH), torch.randn(3, 4, WIDTH), torch.randn(WIDTH)]  # 3 rows shard unevenly
+
+
+def compare(function, mesh, placements, arrays, compiled=False):
+    """Checks the output and the gradients against one process's. Returns whether anything was gathered."""
+    sharded = [distribute_tensor(a, mesh, [p]).requires_grad_() for a, p in zip(arrays, placements, strict=True)]
+    plain = [a.clone().requires_grad_() for a in arrays]
+    with CommDebugMode() as traffic:
+        y = function(*sharded)
+        gradients = torch.autograd.grad(y, sharded, y.detach().cos(), allow_unused=True)
+    if compiled:
+        y = torch.compile(function, fullgraph=True, backend="aot_eager")(*sharded)
+        gradients = torch.autograd.grad(y, sharded, y.detach().cos(), allow_unused=True)
+    expected = function(*plain)
+    expected = [expected, *torch.autograd.grad(expected, plain, expected.detach().cos(), allow_unused=True)]
+    got = [a if a is None else a.full_tensor() for a in (y, *gradients)]
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    return any("all_reduce" not in str(op) for op in traffic.get_comm_counts())
+
+
+def dtensor_layouts(mesh):
+    for op in OPS:
+        for axis in (0, 1, 2):
+            weight = Shard(0) if axis == 2 else Replicate()
+            gathered = compare(bind(xnorm_torch, op, "interpret"), mesh, [Shard(axis), Shard(axis), weight], inputs())
+            assert gathered == (axis == 2 and op not in SPLITS_WIDTH), (op, axis)
+    gated = bind(xnorm_torch, "mamba", "interpret")
+    compare(gated, mesh, [Shard(0), Shard(2), Shard(0)], inputs())
+    compare(gated, mesh, [Shard(1), Shard(1), Replicate()], inputs(), compiled=True)
+
+    x, z, w = inputs()
+
+    def shared(x, z, w):
+        return xnorm_torch.layer_norm_gated(x, w, z, group_size=8, backend="interpret")
+
+    assert not compare(shared, mesh, [Shard(2), Shard(2), Replicate()], [x, z, w[:8]])
+
+    summed = xnorm_torch.rms_norm(DTensor.from_local(x / 2, mesh, [Partial()]), w, backend="interpret")
+    torch.testing.assert_close(summed.full_tensor(), xnorm_torch.rms_norm(x, w))
+    for quant in (Quant("int8", group_size=8, smooth=w), Quant("int8", with_sum=True), Quant("int8", scale=0.1)):
+        got = xnorm_torch.swiglu(*(distribute_tensor(a, mesh, [Shard(2)]) for a in (x, z)), quant=quant)
+        torch.testing.assert_close([a if a is None else a.full_tensor() for a in got], [*xnorm_torch.swiglu(x, z, quant=quant)])
+
+
+def fsdp(mesh):
+    x = inputs()[0]
+    norm = xnorm_torch.LayerNormGated(WIDTH, backend="interpret")
+    model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), norm, torch.nn.Linear(WIDTH, 4))
+    whole = copy.deepcopy(model)
+    fully_shard(norm, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    for module, batch in ((model, x.chunk(2, 1)[dist.get_rank()]), (whole, x)):
+        optimiser = torch.optim.SGD(module.parameters(), 0.5)
+        for _ in range(2):
+            optimiser.zero_grad()
+            module(batch).square().mean().backward()
+            optimiser.step()
+    torch.testing.assert_close([p.full_tensor() for p in model.parameters()], list(whole.parameters()))
+
+
+def worker(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    try:
+        mesh = init_device_mesh("cpu", (2,))
+        dtensor_layouts(mesh)
+        fsdp(mesh)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_two_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)  # raises what a worker's checks raise
+
+
+@pytest.mark.gpu
+def test_a_dtensor_on_one_gpu(tmp_path):
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh, arrays = init_device_mesh("cuda", (1,)), [a.cuda() for a in inputs()]
+        assert not compare(bind(xnorm_torch, "mamba", "triton"), mesh, [Shard(2), Shard(2), Shard(0)], arrays)
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,162 @@
+"""The gated norm of `mamba_ssm`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xnorm import _checks, _gradients, _spec
+from xnorm_torch import _arrays, _call, _functions
+from xnorm_torch._layers import LayerNormGated, RMSNormGated
+
+__all__ = [
+    "LayerNorm",
+    "LayerNormGated",
+    "RMSNorm",
+    "RMSNormGated",
+    "_layer_norm_bwd",
+    "_layer_norm_fwd",
+    "layernorm_fn",
+    "rms_norm_ref",
+    "rmsnorm_fn",
+]
+
+
+class LayerNorm(LayerNormGated):
+    """`LayerNormGated`, under upstream's name."""
+
+
+class RMSNorm(RMSNormGated):
+    """`RMSNormGated`, under upstream's name and with upstream's default: the norm comes before the gate."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        group_size: int | None = None,
+        norm_before_gate: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "silu",
+        backend: str = "auto",
+    ) -> None:
+        options = (hidden_size, eps, group_size, norm_before_gate, device, dtype)
+        super().__init__(*options, activation=activation, backend=backend)
+
+
+def layernorm_fn(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    z: Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
+) -> Tensor:
+    norm = _functions.rms_norm_gated if is_rms_norm else _functions.layer_norm_gated
+    return norm(x, weight, z, bias, eps=eps, group_size=group_size, norm_before_gate=norm_before_gate)
+
+
+def rmsnorm_fn(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    z: Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+) -> Tensor:
+    return layernorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate, is_rms_norm=True)
+
+
+def rms_norm_ref(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    z: Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    upcast: bool = True,
+) -> Tensor:
+    """`rmsnorm_fn` in PyTorch's own ops. It computes in fp32 whatever `upcast` says."""
+    return _functions.rms_norm_gated(
+        x, weight, z, bias, eps=eps, group_size=group_size, norm_before_gate=norm_before_gate, backend="native"
+    )
+
+
+def _layer_norm_fwd(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    z: Tensor | None = None,
+    out: Tensor | None = None,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """`(out, mean, rstd)` for an `(M, N)` input. The statistics are fp32, `groups * M` long, group-major."""
+    spec, inputs = _checked(x, weight, bias, z, out, eps, group_size, norm_before_gate, is_rms_norm)
+    job = _spec.forward_job(spec, for_backward=True)
+    rows, groups = _spec.output_shapes(job, _spec.shapes_of(inputs))["rstd"]
+    flat = {name: x.new_empty(groups * rows, dtype=torch.float32) for name in job.names if name != "y"}
+    buffers = {"y": out, **{name: array.view(groups, rows).T for name, array in flat.items()}}
+    return _call.run_job(job, inputs, buffers)["y"], flat.get("mean"), flat["rstd"]
+
+
+def _layer_norm_bwd(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    mean: Tensor | None,
+    rstd: Tensor,
+    z: Tensor | None = None,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
+    recompute_output: bool = False,
+    dz: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """`(dx, dw, db, dz)`, and with `recompute_output` the forward pass's output too."""
+    out = out if recompute_output else None
+    spec, inputs = _checked(x, weight, bias, z, out, eps, group_size, norm_before_gate, is_rms_norm)
+    job = _gradients.backward_job(spec, {name: _arrays.dtype_of(array) for name, array in inputs.items()})
+    if recompute_output:
+        job = job._replace(outputs=(*job.outputs, ("y", spec.out_dtype)))
+
+    rows, groups = x.shape[0], x.shape[1] // (spec.group_size or x.shape[1])
+    _checks.check_like(_arrays.TORCH, "dy", dy, _checks.Facts(tuple(x.shape), None, x.device))
+    statistics = {"rstd": rstd} if is_rms_norm else {"mean": mean, "rstd": rstd}
+    for name, array in statistics.items():
+        _checks.check_like(_arrays.TORCH, name, array, _checks.Facts((groups * rows,), "float32", x.device))
+        inputs[name] = array.unflatten(0, (groups, rows)).T  # type: ignore[union-attr]
+
+    outputs = _call.run_job(job, {**inputs, "dy": dy}, {"d_z": None if z is None else dz, "y": out})
+    gradients = tuple(outputs.get(name) for name in ("d_x", "d_weight", "d_bias", "d_z"))
+    return (*gradients, outputs["y"]) if recompute_output else gradients
+
+
+def _checked(
+    x: Any, weight: Any, bias: Any, z: Any, out: Any, eps: Any, group_size: Any, norm_first: Any, rms: Any
+) -> tuple[_spec.Spec, _spec.Arrays]:
+    inputs = _checks.gather({"x": x, "z": z, "weight": weight, "bias": bias}, None)
+    options = _checks.Options(
+        "rms" if rms else "layer",
+        "auto",
+        eps,
+        group_size,
+        out_dtype=getattr(out, "dtype", None),
+        norm_before_gate=norm_first,
+    )
+    spec = _checks.check(_arrays.TORCH, options, inputs, None)
+    if x.ndim != 2:
+        raise ValueError(f"x must have two axes, got shape {tuple(x.shape)}")
+    return spec, inputs
