@@ -42,7 +42,12 @@ def parser() -> Parser:
     add = top.add_argument
     add("--M", type=_integer(1), help="rows (default: 4096, or 16 without a GPU)")
     add("--N", type=_integer(1, MAX_WIDTH), default=4096, help="columns (default: %(default)s)")
-    add("--dtype", type=lambda t: DTYPES.get(t.lower(), t.lower()), choices=DTYPES.values(), default="bfloat16")
+    add(
+        "--dtype",
+        type=lambda t: DTYPES.get(t.lower(), t.lower()),
+        choices=DTYPES.values(),
+        default="bfloat16",
+    )
     add("--norm_type", choices=("layer", "rms"), default="layer")
     add("--threads", type=_integer(1, tuning.MAX_THREADS), help="per program (default: the plan's)")
     add("--frontend", choices=("torch", "jax"), default="torch")
@@ -63,8 +68,12 @@ def planning(threads: int | None) -> Iterator[None]:
         if threads is not None:
             warps = power_of_two(-(-threads // device.warp))
             if warps * device.warp != threads and not shown:
-                print(f"--threads {threads} is rounded up to {warps * device.warp}: Triton launches 2^k warps")
-            launches = [one._replace(tiling=dataclasses.replace(one.tiling, warps=warps)) for one in made.launches]
+                print(
+                    f"--threads {threads} is rounded up to {warps * device.warp}: Triton launches 2^k warps"
+                )
+            launches = [
+                one._replace(tiling=dataclasses.replace(one.tiling, warps=warps)) for one in made.launches
+            ]
             made = made._replace(launches=tuple(launches))
         for one in () if shown else made.launches:
             t = one.tiling
@@ -112,7 +121,9 @@ def main(argv: list[str]) -> int:
             expected = torch_contenders.eager(w)(*(array.double() for array in inputs))
             error = ((y - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
             allowed = max(torch.finfo(y.dtype).eps, 16 * torch.finfo(torch.float32).eps)
-            print(f"error against float64: {error:.2e} of the largest value ({'ok' if error <= allowed else 'WRONG'})")
+            print(
+                f"error against float64: {error:.2e} of the largest value ({'ok' if error <= allowed else 'WRONG'})"
+            )
             if not error <= allowed:
                 return 1
         if args.benchmark and not gpu:
@@ -125,7 +136,9 @@ def main(argv: list[str]) -> int:
                     op(*sets[0])
                 seconds = time(op, sets, budget=args.iterations * time(op, sets))
                 share = 100 * timer.copy_time(nbytes) / seconds
-                print(f"{name}: {seconds * 1e6:.1f} us, {nbytes / seconds / 1e9:.0f} GB/s, {share:.0f}% of copy speed")
+                print(
+                    f"{name}: {seconds * 1e6:.1f} us, {nbytes / seconds / 1e9:.0f} GB/s, {share:.0f}% of copy speed"
+                )
     return 0
 
 

@@ -78,7 +78,9 @@ GLU_CHOICES = {
 QUANT_CHOICES = {
     "quant": ("int8", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"),
     "scale": ("static", "row", "group"),
-    **dict.fromkeys(("smooth", "clamp", "min_scale", "power_of_two", "with_sum", "column_major"), (False, True)),
+    **dict.fromkeys(
+        ("smooth", "clamp", "min_scale", "power_of_two", "with_sum", "column_major"), (False, True)
+    ),
 }
 LEADING = ((), (1,), (7,), (37,), (3, 5), (2, 3, 4))
 FEW_LEADING = ((), (2,), (1, 1))
@@ -98,18 +100,32 @@ def build(choice, seed):
     else:
         vector = dtype if choice["vectors"] == "same" else "float32"
         dtypes = {"x": dtype, **{name: vector for name in ("weight", "bias", "x_bias") if choice[name]}}
-        options = {name: choice[name] for name in ("weight_offset", "eps", "out_dtype")} | {"group_size": group}
+        options = {name: choice[name] for name in ("weight_offset", "eps", "out_dtype")} | {
+            "group_size": group
+        }
         shared = tuple(name for name in ("weight", "bias") if group and choice[name] == "shared")
         if op.endswith("gated"):
             dtypes["z"] = second
             options.update(norm_before_gate=choice["norm_before_gate"], activation=choice["activation"])
         if op.startswith("add"):
-            dtypes["residual"], options["residual_dtype"], loss = second, choice["residual_dtype"], choice["loss"]
+            dtypes["residual"], options["residual_dtype"], loss = (
+                second,
+                choice["residual_dtype"],
+                choice["loss"],
+            )
 
     if "quant" in choice:
         quant = {"dtype": choice["quant"]}
-        quant.update({"static": {"scale": 0.013}, "row": {}, "group": {"group_size": quant_group}}[choice["scale"]])
-        extras = {"clamp": (-1.5, 2.25), "min_scale": 0.004, "power_of_two": True, "with_sum": True, "column_major": True}
+        quant.update(
+            {"static": {"scale": 0.013}, "row": {}, "group": {"group_size": quant_group}}[choice["scale"]]
+        )
+        extras = {
+            "clamp": (-1.5, 2.25),
+            "min_scale": 0.004,
+            "power_of_two": True,
+            "with_sum": True,
+            "column_major": True,
+        }
         options["quant"] = quant | {name: value for name, value in extras.items() if choice[name]}
         dtypes["smooth"] = "float32" if choice["smooth"] else None
         loss = ("residual_out",) if op.startswith("add") else ()

@@ -48,13 +48,21 @@ def guarded():
         def allocate():
             flat, whole = poisoned(math.prod(array.shape), getattr(torch, array.dtype), device)
             bands.extend((whole[:GUARD], whole[-GUARD:]))
-            view = flat.view(array.shape) if array.strides is None else flat.as_strided(array.shape, array.strides)
-            return view.new_empty(0).set_(view.untyped_storage(), view.storage_offset(), view.shape, view.stride())
+            view = (
+                flat.view(array.shape)
+                if array.strides is None
+                else flat.as_strided(array.shape, array.strides)
+            )
+            return view.new_empty(0).set_(
+                view.untyped_storage(), view.storage_offset(), view.shape, view.stride()
+            )
 
         return allocate
 
     def allocate_on_host(array):
-        return np.full(array.size * array.dtype.itemsize, 255, np.uint8).view(array.dtype).reshape(array.shape)
+        return (
+            np.full(array.size * array.dtype.itemsize, 255, np.uint8).view(array.dtype).reshape(array.shape)
+        )
 
     with (
         mock.patch.object(_launch, "allocator", allocator),
@@ -119,7 +127,9 @@ def call(module, case, backend, arrays):
     arrays, options = dict(arrays), dict(case.options)
     if "quant" in options:
         options["quant"] = xnorm.Quant(**options["quant"], smooth=arrays.pop("smooth", None))
-    required = ("weight", "z") if case.op.endswith("gated") else ("residual",) if case.op.startswith("add") else ()
+    required = (
+        ("weight", "z") if case.op.endswith("gated") else ("residual",) if case.op.startswith("add") else ()
+    )
     y = getattr(module, case.op)(**dict.fromkeys(required) | arrays, **options, backend=backend)
     outputs = {}
     if case.op.startswith("add"):
@@ -137,7 +147,9 @@ def run(case, frontend, backend, arrays):
         trained = [name for name in trained if name in ("x", "residual", "x_bias")]
 
     if frontend == "torch":
-        outputs = call(xnorm_torch, case, backend, {n: a.requires_grad_(n in trained) for n, a in inputs.items()})
+        outputs = call(
+            xnorm_torch, case, backend, {n: a.requires_grad_(n in trained) for n, a in inputs.items()}
+        )
         sources, losses = [inputs[name] for name in trained], [outputs[name] for name in case.loss]
         gradients = torch.autograd.grad(losses, sources, incoming, materialize_grads=True) if trained else ()
     else:
@@ -151,7 +163,9 @@ def run(case, frontend, backend, arrays):
             _, pull_back, outputs = jax.vjp(function, *(inputs[name] for name in trained), has_aux=True)
             return outputs, pull_back(incoming)
 
-        outputs, gradients = xnorm_torch.from_jax(jax.block_until_ready(step(*xnorm_jax.from_torch((inputs, incoming)))))
+        outputs, gradients = xnorm_torch.from_jax(
+            jax.block_until_ready(step(*xnorm_jax.from_torch((inputs, incoming))))
+        )
     results = outputs | {f"d_{name}": gradient for name, gradient in zip(trained, gradients, strict=True)}
     return {name: tensor.detach() for name, tensor in results.items()}
 
@@ -191,7 +205,9 @@ def verify(case, backend, arrays=None):
     assert all(same_bits(arrays[name], before[name]) for name in arrays), "an input was written to"
 
     # JAX's arrays are dense and aligned. The bits are the same if PyTorch's rows are aligned as those are.
-    aligned_alike = case.layout in ("dense", "transposed") or (case.layout != "offset" and case.width % 16 == 0)
+    aligned_alike = case.layout in ("dense", "transposed") or (
+        case.layout != "offset" and case.width % 16 == 0
+    )
     if backend == "interpret" or (backend == "triton" and aligned_alike):
         # Without `y` in the loss no kernel runs backward, and each framework makes the sum in its own way.
         names = [name for name in results["torch"] if name != "d_x_bias" or "y" in case.loss]

@@ -9,14 +9,16 @@ OPS = {
     "layer_gated": lambda m, x, z, w, **o: m.layer_norm_gated(x, w, z, w * 2, **o),
     "mamba": lambda m, x, z, w, **o: m.rms_norm_gated(x, w, z, norm_before_gate=False, group_size=8, **o),
     "add": lambda m, x, r, w, **o: _both(*m.add_layer_norm(x, r, w, x_bias=w * 2, **o)),
-    "add_to_int8": lambda m, x, r, w, **o: m.add_rms_norm(x, r, w, x_bias=w, quant=Quant("int8"), **o)[1] ** 2,
+    "add_to_int8": lambda m, x, r, w, **o: (
+        m.add_rms_norm(x, r, w, x_bias=w, quant=Quant("int8"), **o)[1] ** 2
+    ),
     "geglu": lambda m, gate, up, w, **o: m.geglu(gate, up * w, **o),
     "packed": lambda m, x, _, w, **o: m.swiglu(x * w, **o),
 }
 
 
 def _both(y, total):
-    return y * total
+    return y - total
 
 
 def bind(module, name, backend):

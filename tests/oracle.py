@@ -46,7 +46,11 @@ class Steps:
         """Its value and slope, and the largest term of each."""
         if kind in ("silu", "sigmoid"):
             s = 1 / (1 + np.exp(-z))
-            return (z * s, s + z * s * (1 - s), abs(z * s), s + abs(z * s)) if kind == "silu" else (s, s - s * s, s, s)
+            return (
+                (z * s, s + z * s * (1 - s), abs(z * s), s + abs(z * s))
+                if kind == "silu"
+                else (s, s - s * s, s, s)
+            )
         if kind == "none":
             step = 0.5 * np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)).astype(z.dtype)
             density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
@@ -59,7 +63,9 @@ class Steps:
     def glu(self, op):
         a, packed = self.a, "up" not in self.a
         gate, up = np.split(a["gate"], 2, -1) if packed else (a["gate"], a["up"])
-        f, slope, f_term, slope_term = self.activation(self.options.get("approximate", "none" if op == "geglu" else "silu"), gate)
+        f, slope, f_term, slope_term = self.activation(
+            self.options.get("approximate", "none" if op == "geglu" else "silu"), gate
+        )
         f = self.round(f, self.dtypes["gate"])
         if "dy" in a:
             d_gate, d_up = a["dy"] * up * slope, a["dy"] * f
@@ -69,7 +75,11 @@ class Steps:
             else:
                 self.give("d_gate", d_gate, terms[0])
                 self.give("d_up", d_up, terms[1])
-        return f * up, f_term * abs(up), promote(self.dtypes["gate"], self.dtypes.get("up", self.dtypes["gate"]))
+        return (
+            f * up,
+            f_term * abs(up),
+            promote(self.dtypes["gate"], self.dtypes.get("up", self.dtypes["gate"])),
+        )
 
     def norm(self, op):
         a, options, dtypes = self.a, self.options, self.dtypes
@@ -81,7 +91,11 @@ class Steps:
             return np.repeat(grouped.mean(-1, dtype=v.dtype), size, -1)
 
         def tiled(name, absent):
-            return np.tile(a[name], width // len(a[name])) if name in a else np.full(width, absent, self.precision)
+            return (
+                np.tile(a[name], width // len(a[name]))
+                if name in a
+                else np.full(width, absent, self.precision)
+            )
 
         def summed(name, gradient, term):
             if name in a:
@@ -112,7 +126,9 @@ class Steps:
             dy = a.get("dy", np.zeros_like(h))
             dn = dy * last * w
             du = (dn - n * mean(dn * n) - centred * mean(dn)) * rstd
-            du_term = (abs(dn) + n_term * mean(abs(dn * n)) + abs(n) * mean(abs(dn) * n_term) + mean(abs(dn))) * rstd
+            du_term = (
+                abs(dn) + n_term * mean(abs(dn * n)) + abs(n) * mean(abs(dn) * n_term) + mean(abs(dn))
+            ) * rstd
             dh = du * first + a.get("d_residual_out", 0)
             dh_term = du_term * abs(first) + abs(a.get("d_residual_out", 0))
             for name in {"x", "residual"} & a.keys():
@@ -146,7 +162,9 @@ class Steps:
             spread = np.repeat(self.values["scale"].astype(self.precision), size, -1)
         # Clip first: a cast to e4m3 turns 500 into NaN.
         q = np.clip(v / spread, -128 if dtype == "int8" else -limit, limit).astype(np.float32)
-        self.values["values"] = (np.rint(q) if dtype == "int8" else q.astype(numpy_dtype(dtype))).astype(np.float64)
+        self.values["values"] = (np.rint(q) if dtype == "int8" else q.astype(numpy_dtype(dtype))).astype(
+            np.float64
+        )
 
 
 class Oracle:

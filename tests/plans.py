@@ -17,14 +17,18 @@ OPERANDS = _checks.Framework(lambda a: _checks.Facts(a.shape, a.dtype, None), la
 
 
 def plans(case, device):
-    arrays = {{"gate": "z", "up": "x"}.get(n, n): Operand(case.shape(n), dtype) for n, dtype in case.dtypes.items()}
+    arrays = {
+        {"gate": "z", "up": "x"}.get(n, n): Operand(case.shape(n), dtype) for n, dtype in case.dtypes.items()
+    }
     options = {"eps": 1e-6, **case.options}
     quant = Quant(**options.pop("quant"), smooth=arrays.pop("smooth", None)) if "quant" in options else None
     if case.op == "geglu":
         options["activation"] = options.pop("approximate", "none")
     op = case.op if case.op in GLUS else "rms" if "rms" in case.op else "layer"
     inputs = _checks.gather(arrays, quant)
-    spec = _checks.check(OPERANDS, _checks.Options(op, "auto", add="add" in case.op, **options), inputs, quant)
+    spec = _checks.check(
+        OPERANDS, _checks.Options(op, "auto", add="add" in case.op, **options), inputs, quant
+    )
 
     given = {name: Operand((), _plan.NUMBER) if isinstance(a, float) else a for name, a in inputs.items()}
     forward = _plan.plan(_spec.forward_job(spec, for_backward=True), given, device)

@@ -27,7 +27,12 @@ def test_a_run(frontend, capsys):
     flags = f"--M 3 --N 200 --dtype Float16 --norm_type rms --threads 96 --benchmark --frontend {frontend}"
     assert single.main(flags.split()) == 0
     report = capsys.readouterr().out
-    assert "float16" in report and "rounded up to 128" in report and "of 128 threads" in report and "(ok)" in report
+    assert (
+        "float16" in report
+        and "rounded up to 128" in report
+        and "of 128 threads" in report
+        and "(ok)" in report
+    )
     assert ("% of copy speed" if torch.cuda.is_available() else "cannot time") in report
 
 
@@ -39,7 +44,9 @@ def test_the_dtype_takes_effect(capsys):
     assert errors[0] < 1e-6 < 1e-4 < errors[1]
 
 
-@pytest.mark.parametrize("flags", ["--M 0", "--N x", "--N 99999999", "--dtype int8", "--threads 2048", "--iterations 0"])
+@pytest.mark.parametrize(
+    "flags", ["--M 0", "--N x", "--N 99999999", "--dtype int8", "--threads 2048", "--iterations 0"]
+)
 def test_a_bad_flag(flags, capsys):
     with pytest.raises(SystemExit) as stop:
         single.main(flags.split())

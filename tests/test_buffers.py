@@ -98,7 +98,10 @@ def test_column_major_scales(backend):
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("quant_group", [None, 96, 128, 20])
 def test_quantising_takes_one_launch(quant_group, backend):
-    x, quant = randn(2, 1920, backend=backend), Quant("int8", group_size=quant_group, with_sum=True, clamp=(-1, 1))
+    x, quant = (
+        randn(2, 1920, backend=backend),
+        Quant("int8", group_size=quant_group, with_sum=True, clamp=(-1, 1)),
+    )
     with launches() as seen:
         xnorm_torch.rms_norm_gated(x, x[0], x, group_size=96, quant=quant, backend=backend)
     assert seen == ["forward"]
@@ -107,7 +110,9 @@ def test_quantising_takes_one_launch(quant_group, backend):
 @pytest.mark.gpu
 def test_quantising_does_not_wait_for_the_device():
     x = randn(8, 256, backend="triton")
-    quants = [Quant("int8", scale=scale, clamp=clamp) for scale, clamp in ((0.5, (-1, 1)), (x[0, :1], x[1, :2]))]
+    quants = [
+        Quant("int8", scale=scale, clamp=clamp) for scale, clamp in ((0.5, (-1, 1)), (x[0, :1], x[1, :2]))
+    ]
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = [xnorm_torch.rms_norm(x, quant=quant) for quant in quants]
@@ -127,10 +132,15 @@ def assert_is_the_product(got, q, weight):
 def test_fp8_feeds_scaled_mm(group_size):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    x, weight = randn(256, 512, backend="triton"), randn(512, 512, backend="triton", dtype=torch.float8_e4m3fn)
+    x, weight = (
+        randn(256, 512, backend="triton"),
+        randn(512, 512, backend="triton", dtype=torch.float8_e4m3fn),
+    )
     q = xnorm_torch.rms_norm(x, quant=Quant("float8_e4m3fn", group_size=group_size, column_major=True))
     ones = torch.ones(1, 512, device="cuda") if group_size is None else torch.ones(4, 4, device="cuda").T
-    assert_is_the_product(torch._scaled_mm(q.values, weight.T, q.scale, ones, out_dtype=torch.bfloat16), q, weight)
+    assert_is_the_product(
+        torch._scaled_mm(q.values, weight.T, q.scale, ones, out_dtype=torch.bfloat16), q, weight
+    )
 
 
 @pytest.mark.gpu
@@ -142,7 +152,10 @@ def test_int8_feeds_int_mm():
 
 @pytest.mark.gpu
 def test_fp8_feeds_dot_general():
-    x, weight = randn(256, 512, backend="triton"), randn(128, 512, backend="triton", dtype=torch.float8_e4m3fn)
+    x, weight = (
+        randn(256, 512, backend="triton"),
+        randn(128, 512, backend="triton", dtype=torch.float8_e4m3fn),
+    )
 
     @jax.jit
     def block(x, weight):

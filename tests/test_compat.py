@@ -91,7 +91,9 @@ def test_aiter_with_gradients(new):
     out, residual_out = new(ROWS, WIDTH), new(ROWS, WIDTH)
     for _ in range(2):  # the same buffers, step after step
         assert aiter.layernorm2d_fwd_with_add(out, x, r, residual_out, w, b, 1e-4, xb) is out
-        for got, gradient in zip(torch.autograd.grad((out * residual_out).sum(), arrays), expected, strict=True):
+        for got, gradient in zip(
+            torch.autograd.grad((out * residual_out).sum(), arrays), expected, strict=True
+        ):
             close(got, gradient)
     with torch.no_grad():
         aiter.layernorm2d_fwd_with_add(out.zero_(), x, r, residual_out.zero_(), w, b, 1e-4, xb)
@@ -108,7 +110,9 @@ def test_aiter_quantised(add, smooth, dtype, limit, new):
     function = getattr(aiter, f"layernorm2d_fwd_with_{'add_' * add}{'smooth' if smooth else 'dynamic'}quant")
     function(out, x, *(r, residual_out) * add, *(xscale,) * smooth, yscale, w, b, x_bias=xb)
     h = x.double() + xb + r * add
-    assert_quantised(out, yscale, (normalise(h, WIDTH, True, 1e-5)[0] * w + b) * (xscale if smooth else 1), limit)
+    assert_quantised(
+        out, yscale, (normalise(h, WIDTH, True, 1e-5)[0] * w + b) * (xscale if smooth else 1), limit
+    )
     if add:
         close(residual_out, h)
 
@@ -122,7 +126,9 @@ def test_trtllm(new):
     close(total, y.sum(-1, keepdim=True))
 
     bounds = torch.tensor([-1.0, 2.0], device=x.device)
-    out, scale, total = trtllm.general_rms_norm(x, gamma, beta, quant_dtype=torch.int8, clamp=bounds, with_sum=True)
+    out, scale, total = trtllm.general_rms_norm(
+        x, gamma, beta, quant_dtype=torch.int8, clamp=bounds, with_sum=True
+    )
     assert_quantised(out, scale[:, 0], y.clamp(-1, 2), 127)
     close(total, y.clamp(-1, 2).sum(-1, keepdim=True))
 

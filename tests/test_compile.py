@@ -9,7 +9,7 @@ import pytest
 import triton
 
 import xnorm_jax
-from tests.cases import MATRIX, case_of
+from tests.cases import MATRIX, Case, case_of
 from tests.harness import call
 from tests.plans import DEVICES, plans
 from xnorm._compile import compile_launch
@@ -21,7 +21,7 @@ WORKLOADS = [
     case_of("layer_norm", (64,), 768),
     case_of("layer_norm", (64,), 8192),
     case_of("add_rms_norm", (64,), 7168),
-    case_of("rms_norm", (64,), 16384),
+    Case("rms_norm", (64,), 16384, {"x": "bfloat16", "weight": "bfloat16"}),
     case_of("rms_norm", (64,), 131072),
     case_of("layer_norm", (4,), 2**20),
     case_of("layer_norm", (64,), 8192, options={"quant": {"dtype": "int8"}}),
@@ -64,13 +64,17 @@ def test_no_assembler_may_change_the_bits(case):
     fnuz = case.options.get("quant", {}).get("dtype") == "float8_e4m3fnuz"
     for _, kernel in compiled(case, DEVICES["gfx942" if fnuz else "sm_90"]):
         assert kernel.kernel
-        assert not re.findall(r"\b(?:(?:add|sub|mul)(?:\.ftz)?|div\.full|div\.approx)\.f32", kernel.asm.get("ptx", ""))
+        assert not re.findall(
+            r"\b(?:(?:add|sub|mul)(?:\.ftz)?|div\.full|div\.approx)\.f32", kernel.asm.get("ptx", "")
+        )
 
 
 @pytest.mark.parametrize("backend", ["triton", "auto"])
 @pytest.mark.parametrize("index", [0, 4, 7, 9])
 def test_jax_lowers_the_real_call(index, backend, monkeypatch):
-    if _launch.obstacle() or not any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))):
+    if _launch.obstacle() or not any(
+        map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))
+    ):
         pytest.skip("needs jax-triton and JAX's CUDA plugin")
     case, device = WORKLOADS[index], DEVICES["sm_90"]
     monkeypatch.setattr(_launch, "gpu", lambda: device)

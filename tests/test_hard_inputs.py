@@ -39,7 +39,8 @@ def tensor(values, backend, dtype=torch.float32):
 @pytest.mark.gpu
 @every_frontend
 @pytest.mark.parametrize(
-    ("op", "rows", "width"), [("rms_norm", 2**19 + 8, 4096), ("swiglu", 150000, 14336), ("layer_norm", 130, 2**24)]
+    ("op", "rows", "width"),
+    [("rms_norm", 2**19 + 8, 4096), ("swiglu", 150000, 14336), ("layer_norm", 130, 2**24)],
 )
 def test_offsets_beyond_32_bits(op, rows, width, frontend):
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
@@ -59,12 +60,16 @@ def test_row_stride_of_a_gigaelement(backend):
     view = torch.empty(2**31 + 64, dtype=BF16, device=device_of(backend)).as_strided((3, 64), (2**30, 1))
     case = case_of("layer_norm_gated", (3,), 64)
     arrays = make_arrays(case, backend)
-    dense, strided = (run(case, "torch", backend, a) for a in (arrays, arrays | {"x": view.copy_(arrays["x"])}))
+    dense, strided = (
+        run(case, "torch", backend, a) for a in (arrays, arrays | {"x": view.copy_(arrays["x"])})
+    )
     assert all(same_bits(dense[name], strided[name]) for name in dense)
 
 
 @on_kernels
-@pytest.mark.parametrize("loss", [lambda y: y.sum(), lambda y: (torch.cat([y, y[:, :8]], 1) * 3).square().sum()])
+@pytest.mark.parametrize(
+    "loss", [lambda y: y.sum(), lambda y: (torch.cat([y, y[:, :8]], 1) * 3).square().sum()]
+)
 def test_strided_gradients(loss, backend):
     x, w = randn(5, 64, backend=backend, grad=True), randn(64, backend=backend, grad=True)
     y = xnorm_torch.layer_norm(x, w, backend=backend)
@@ -101,7 +106,9 @@ def test_a_view_with_the_negative_bit(backend):
     x = randn(3, 1, backend=backend)
     negated = torch.complex(x, x).conj().imag
     assert negated.is_neg()
-    assert same_bits(xnorm_torch.rms_norm(negated, backend=backend), xnorm_torch.rms_norm(-x, backend=backend))
+    assert same_bits(
+        xnorm_torch.rms_norm(negated, backend=backend), xnorm_torch.rms_norm(-x, backend=backend)
+    )
 
 
 @every_backend
@@ -246,19 +253,25 @@ def test_quantised_zeros(group_size, dtype, frontend, backend):
 def test_rounding_is_to_even_and_saturates(scale, dtype, expected, frontend, backend):
     bias = tensor([0.5, 1.5, 2.5, 127.6, -200, 500, math.inf, -math.inf], backend) * scale
     x, quant = torch.zeros_like(bias), Quant(dtype, scale=scale)
-    assert through(frontend, "rms_norm")(x, None, bias, quant=quant, backend=backend).values.tolist() == expected
+    assert (
+        through(frontend, "rms_norm")(x, None, bias, quant=quant, backend=backend).values.tolist() == expected
+    )
 
 
 @every_backend
 @every_frontend
 @pytest.mark.parametrize("width", [128, 40960])
-@pytest.mark.parametrize("options", [{}, {"group_size": 64, "power_of_two": True, "min_scale": 1e-3}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"group_size": 64, "power_of_two": True, "min_scale": 1e-3}], ids=str
+)
 def test_nan_rows_stay_to_themselves_and_show(options, width, frontend, backend):
     clean = randn(4, width, backend=backend, dtype=BF16)
     padded = clean.clone()
     padded[1, 5], padded[3] = math.nan, math.inf
     quant = Quant("float8_e4m3fn", clamp=(-2.0, 2.0), **options)
-    got, expected = (through(frontend, "layer_norm")(x, quant=quant, backend=backend) for x in (padded, clean))
+    got, expected = (
+        through(frontend, "layer_norm")(x, quant=quant, backend=backend) for x in (padded, clean)
+    )
     assert same_bits(got.values[::2], expected.values[::2]) and same_bits(got.scale[::2], expected.scale[::2])
     assert got.scale[1::2].isnan().all()
 
@@ -349,7 +362,9 @@ def test_a_gpu_that_is_not_current():
 @pytest.mark.gpu
 def test_jax_arrays_on_the_cpu_of_a_gpu_machine():
     x = xnorm_jax.from_torch(randn(4, 64, backend="native"))
-    gradient = jax.jit(jax.grad(lambda x, backend: xnorm_jax.rms_norm(x, backend=backend).sum()), static_argnums=1)
+    gradient = jax.jit(
+        jax.grad(lambda x, backend: xnorm_jax.rms_norm(x, backend=backend).sum()), static_argnums=1
+    )
     assert gradient(x, "auto").devices() == x.devices()
     torch.testing.assert_close(*xnorm_torch.from_jax([gradient(x, "auto"), gradient(x, "native")]))
 

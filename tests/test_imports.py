@@ -13,7 +13,10 @@ ROOT = Path(__file__).parent.parent
 def python(*arguments, **environment):
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | environment | {"PYTHONPATH": path}, capture_output=True, text=True
+        [sys.executable, *arguments],
+        env=os.environ | environment | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -60,5 +63,8 @@ def test_loading_jax_triton_keeps_tritons_cache_and_nvidia_backend(tmp_path):
 def test_the_report_names_backends_and_remedies():
     report = python("-m", "xnorm")
     assert report.count("backend: ") == 2 and "torch 2." in report
-    broken = python("-c", "import sys, runpy; sys.modules['triton'] = None; runpy.run_module('xnorm', run_name='__main__')")
+    broken = python(
+        "-c",
+        "import sys, runpy; sys.modules['triton'] = None; runpy.run_module('xnorm', run_name='__main__')",
+    )
     assert 'to mend it: pip install "triton>=3.6"' in broken and "backend: triton" not in broken

@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 import xnorm_jax
 from tests.ops import bind
+from tests.test_imports import python
 from tests.test_jax_transforms import ALL, assert_close, inputs, scalar
 from xnorm import Quant
 
@@ -65,14 +66,18 @@ def test_with_no_mesh_in_context(types):
     placed = place(mesh, P("a", None, "b"), arrays)
     y, pull_back = jax.vjp(function, *placed)
     expected, expected_back = jax.vjp(reference, *arrays)
-    assert_close(jax.device_get((y, pull_back(placed[1]))), jax.device_get((expected, expected_back(arrays[1]))))
+    assert_close(
+        jax.device_get((y, pull_back(placed[1]))), jax.device_get((expected, expected_back(arrays[1])))
+    )
     assert y.sharding.is_equivalent_to(placed[0].sharding, 3)
 
 
 def test_shardings_that_only_jit_knows():
     mesh, arrays = make_mesh(AUTO), inputs(2, 4)
     shardings = [a.sharding for a in place(mesh, P("a", "b"), arrays)]
-    compiled = jax.jit(step(bind(xnorm_jax, "mamba", "interpret")), in_shardings=shardings).lower(*arrays).compile()
+    compiled = (
+        jax.jit(step(bind(xnorm_jax, "mamba", "interpret")), in_shardings=shardings).lower(*arrays).compile()
+    )
     assert_close(compiled(*arrays), step(bind(xnorm_jax, "mamba", "native"))(*arrays))
     assert "all-gather" not in compiled.as_text()
 
@@ -95,7 +100,9 @@ def test_quantised(options, types):
     mesh, arrays = make_mesh(types), inputs(2, 4)
 
     def function(x, z, w, backend):
-        return xnorm_jax.rms_norm_gated(x, w, z, group_size=8, quant=Quant("int8", smooth=w, **options), backend=backend)
+        return xnorm_jax.rms_norm_gated(
+            x, w, z, group_size=8, quant=Quant("int8", smooth=w, **options), backend=backend
+        )
 
     placed = place(mesh, P("a", None, "b"), arrays)
     with jax.set_mesh(mesh):
@@ -107,7 +114,9 @@ def test_quantised(options, types):
 @every_mesh
 def test_vmap_over_a_sharded_axis(types):
     mesh, arrays = make_mesh(types), inputs(2, 4)
-    function, reference = (jax.vmap(bind(xnorm_jax, "mamba", b), (0, 0, None)) for b in ("interpret", "native"))
+    function, reference = (
+        jax.vmap(bind(xnorm_jax, "mamba", b), (0, 0, None)) for b in ("interpret", "native")
+    )
     with jax.set_mesh(mesh):
         assert not run_and_check(function, place(mesh, P("a", "b"), arrays), reference, arrays)
 
@@ -127,12 +136,17 @@ def test_inside_shard_map(op, check_vma, manual, types):
         check_vma=check_vma,
     )
     with jax.set_mesh(mesh):
-        assert not run_and_check(function, place(mesh, P("a", "b"), arrays), bind(xnorm_jax, op, "native"), arrays)
+        assert not run_and_check(
+            function, place(mesh, P("a", "b"), arrays), bind(xnorm_jax, op, "native"), arrays
+        )
 
 
-def test_a_mesh_of_both_kinds():
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_mesh_of_both_kinds(mapped):
     mesh, arrays = make_mesh((AxisType.Explicit, AxisType.Auto)), inputs(2, 4)
     function, reference = (bind(xnorm_jax, "layer_gated", backend) for backend in ("interpret", "native"))
+    if mapped:
+        function = jax.vmap(function, (0, 0, None))
     with jax.set_mesh(mesh):
         assert not run_and_check(function, place(mesh, P("a", "b"), arrays), reference, arrays)
 
@@ -149,3 +163,20 @@ def test_a_mesh_of_the_gpus_at_hand(kind):
     with jax.set_mesh(mesh):
         assert "triton_kernel_call" in jax.jit(function).lower(*placed).compile().as_text()
         assert not run_and_check(function, placed, bind(xnorm_jax, "mamba", "native"), arrays)
+
+
+@pytest.mark.gpu
+def test_the_kernels_compile_for_four_gpus():
+    """With three of them imaginary, XLA partitions the real `triton_call`. Nothing runs."""
+    script = """
+import jax
+jax.config.update("jax_mock_gpu_topology", "1x4x1")
+from tests.test_jax_sharding import *
+for types in (AUTO, EXPLICIT):
+    mesh, specs = jax.make_mesh((2, 2), ("a", "b"), types), (P("a", None, "b"), P("a", None, "b"), P("b"))
+    arrays = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, s)) for a, s in zip(inputs(2, 4), specs)]
+    with jax.set_mesh(mesh):
+        text = jax.jit(step(bind(xnorm_jax, "mamba", "auto"))).lower(*arrays).compile().as_text()
+    print("triton_kernel_call" in text, "all-reduce" in text, "all-gather" in text)
+"""
+    assert python("-c", script).split() == ["True", "True", "False"] * 2

@@ -17,7 +17,9 @@ ALL = (0, 1, 2)
 
 def inputs(*leading):
     rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32) for shape in [(*leading, WIDTH), (*leading, WIDTH), (WIDTH,)]]
+    return [
+        rng.standard_normal(shape, np.float32) for shape in [(*leading, WIDTH), (*leading, WIDTH), (WIDTH,)]
+    ]
 
 
 def scalar(function):
@@ -25,7 +27,12 @@ def scalar(function):
 
 
 def assert_close(got, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4, strict=True), got, expected)
+    """For two fp32 evaluations of a chain of ops: within 1e-5 of each array's largest element."""
+
+    def check(a, b):
+        np.testing.assert_allclose(a, b, 0, 1e-5 * max(1, np.abs(np.asarray(b, float)).max()), strict=True)
+
+    jax.tree.map(check, got, expected)
 
 
 def assert_as_native(transform, op, backend, *arrays):
@@ -46,7 +53,9 @@ def test_grad_without_jit_on_numpy_inputs(op, backend):
 @every_op
 @pytest.mark.parametrize("axes", [(0, 0, None), (2, 1, None), (None, None, 0), (0, None, 1)], ids=str)
 def test_vmap_and_per_sample_gradients(axes, op, backend):
-    arrays = [a if axis is None else np.stack([a, -a, a * 2], axis) for a, axis in zip(inputs(2), axes, strict=True)]
+    arrays = [
+        a if axis is None else np.stack([a, -a, a * 2], axis) for a, axis in zip(inputs(2), axes, strict=True)
+    ]
 
     def transform(f):
         both = jax.vmap(jax.value_and_grad(scalar(f), ALL), axes), jax.grad(scalar(jax.vmap(f, axes)), ALL)
@@ -75,16 +84,22 @@ def test_vmap_over_quant_operands(backend):
 
     def quantise(backend, x, smooth, scale):
         static = xnorm_jax.rms_norm(x, quant=Quant("int8", scale=scale, clamp=(-1, 1)), backend=backend)
-        return static, xnorm_jax.swiglu(x, x, quant=Quant("int8", smooth=smooth, group_size=8), backend=backend)
+        return static, xnorm_jax.swiglu(
+            x, x, quant=Quant("int8", smooth=smooth, group_size=8), backend=backend
+        )
 
-    assert_close(*(jax.vmap(quantise, (None, 0, 0, 0))(b, x, z[:, 0], abs(w[:3])) for b in (backend, "native")))
+    assert_close(
+        *(jax.vmap(quantise, (None, 0, 0, 0))(b, x, z[:, 0], abs(w[:3])) for b in (backend, "native"))
+    )
 
 
 @every_op
 def test_checkpoint_and_scan(op, backend):
     def transform(f):
         def loss(x, z, w):
-            body = jax.checkpoint(lambda total, row: (total + jnp.sin(f(*row, w * jnp.cos(total))).mean(), None))
+            body = jax.checkpoint(
+                lambda total, row: (total + jnp.sin(f(*row, w * jnp.cos(total))).mean(), None)
+            )
             return jax.lax.scan(body, 0.0, (x, z))[0]
 
         return jax.value_and_grad(loss, ALL)
@@ -120,7 +135,12 @@ def test_the_backward_keeps_only_inputs_and_statistics(backend):
     x, z, w = (jnp.asarray(a, jnp.bfloat16) for a in inputs(3))
     _, pull_back = jax.vjp(lambda x, z, w: xnorm_jax.add_layer_norm(x, z, w, backend=backend), x, z, w)
     kept = sorted((a.shape, str(a.dtype)) for a in jax.tree.leaves(pull_back))
-    assert kept == [((3, 1), "float32"), ((3, 1), "float32"), ((3, WIDTH), "bfloat16"), ((WIDTH,), "bfloat16")]
+    assert kept == [
+        ((3, 1), "float32"),
+        ((3, 1), "float32"),
+        ((3, WIDTH), "bfloat16"),
+        ((WIDTH,), "bfloat16"),
+    ]
 
 
 def test_quantised_outputs_carry_no_gradient(backend):

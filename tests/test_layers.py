@@ -19,7 +19,9 @@ from xnorm_torch import LayerNorm, LayerNormGated, RMSNorm, RMSNormGated
 )
 def test_gated_defaults_and_state(kind, function, norm_first, state, backend):
     layer = kind(16, group_size=8, device=device_of(backend), backend=backend)
-    assert {name: value.tolist() for name, value in layer.state_dict().items()} == {n: [v] * 16 for n, v in state.items()}
+    assert {name: value.tolist() for name, value in layer.state_dict().items()} == {
+        n: [v] * 16 for n, v in state.items()
+    }
     x, z = (randn(3, 16, backend=backend, seed=seed) for seed in (0, 1))
     options = {"eps": 1e-5, "group_size": 8, "norm_before_gate": norm_first, "backend": backend}
     assert same_bits(layer(x, z), function(x, layer.weight, z, layer.bias, **options))

@@ -2,20 +2,21 @@
 
 import dataclasses
 import os
+import random
 
 import pytest
+import torch
 
 from tests.cases import MATRIX, random_case
 from tests.harness import BACKENDS, verify
 from xnorm_torch import _launch
 
-RANDOM_CASES = int(os.environ.get("XNORM_RANDOM_CASES", "24"))
+RANDOM_CASES = int(os.environ.get("XNORM_RANDOM_CASES", "80"))
+SHAPES_PER_KERNEL = 8  # cases that differ in rows and values alone, since compiling takes most of the time
 
 
 def on_this_gpu(case):
     """The case, with a quantised dtype that the GPU has."""
-    import torch
-
     quant, known = case.options.get("quant"), _launch.describe(torch.device("cuda", 0)).quant_dtypes
     if quant is None or quant["dtype"] in known:
         return case
@@ -29,6 +30,12 @@ def test_matrix(case, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(RANDOM_CASES))
-def test_random_case(seed):
-    verify(on_this_gpu(random_case(seed)), "triton")
+@pytest.mark.parametrize("seed", range(RANDOM_CASES // SHAPES_PER_KERNEL))
+def test_random_cases(seed):
+    case, rng = on_this_gpu(random_case(seed)), random.Random(seed)
+    for variant in range(SHAPES_PER_KERNEL):
+        verify(case, "triton")
+        leading = tuple(rng.randint(1, 2 * size) for size in random_case(seed).leading)
+        case = dataclasses.replace(
+            case, leading=leading, seed=10**6 * (variant + 1) + seed, centre=rng.gauss(0, 2)
+        )

@@ -47,7 +47,9 @@ def restrided(draw, values):
 def byte_addresses(array, address):
     size = ITEMSIZE[array.dtype]
     strides = array.strides or torch.empty(array.shape, device="meta").stride()
-    offsets = sum(np.ix_(*(np.arange(n) * s for n, s in zip(array.shape, strides, strict=True))), np.zeros((), int))
+    offsets = sum(
+        np.ix_(*(np.arange(n) * s for n, s in zip(array.shape, strides, strict=True))), np.zeros((), int)
+    )
     return address + offsets.ravel() * size
 
 
@@ -68,10 +70,14 @@ def watched(launch, arrays, addresses, interpret=_interpret.interpret):
         interpret(launch, arrays, addresses)
 
     def elements(names):
-        return np.concatenate([byte_addresses(arrays[n], addresses[n]) for n in names if arrays[n].dtype != "number"])
+        return np.concatenate(
+            [byte_addresses(arrays[n], addresses[n]) for n in names if arrays[n].dtype != "number"]
+        )
 
     assert np.isin(np.concatenate(touched["load"]).astype(int), elements(launch.reads)).all()
-    assert np.array_equal(np.sort(np.concatenate(touched["store"]).astype(int)), np.sort(elements(launch.writes)))
+    assert np.array_equal(
+        np.sort(np.concatenate(touched["store"]).astype(int)), np.sort(elements(launch.writes))
+    )
 
 
 def run_watched(case, arrays):
@@ -114,7 +120,11 @@ def test_every_plan_fits_its_device(seed, stretch, device):
 @pytest.mark.parametrize("width", [64, 5120, 131072, MAX_WIDTH])
 def test_the_number_of_rows_changes_no_kernel(op, width):
     def kernels(rows):
-        launches = [launch for plan in plans(case_of(op, (rows,), width), DEVICES["sm_90"]) for launch in plan.launches]
+        launches = [
+            launch
+            for plan in plans(case_of(op, (rows,), width), DEVICES["sm_90"])
+            for launch in plan.launches
+        ]
         return [(launch.kernel, launch.op, launch.tiling) for launch in launches]
 
     assert all(kernels(rows) == kernels(1) for rows in (2, 255, 4096))
@@ -123,7 +133,9 @@ def test_the_number_of_rows_changes_no_kernel(op, width):
 def test_one_very_wide_row_has_work_for_every_core():
     device = DEVICES["sm_90"]
     for plan in plans(case_of("layer_norm", (1,), 2**22), device):
-        assert all(launch.programs >= device.cores for launch in plan.launches if "merge" not in launch.kernel)
+        assert all(
+            launch.programs >= device.cores for launch in plan.launches if "merge" not in launch.kernel
+        )
 
 
 def test_a_forward_pass_has_next_to_no_scratch_memory():

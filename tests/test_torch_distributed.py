@@ -24,7 +24,9 @@ def inputs():
 
 def compare(function, mesh, placements, arrays, compiled=False):
     """Checks the output and the gradients against one process's. Returns whether anything was gathered."""
-    sharded = [distribute_tensor(a, mesh, [p]).requires_grad_() for a, p in zip(arrays, placements, strict=True)]
+    sharded = [
+        distribute_tensor(a, mesh, [p]).requires_grad_() for a, p in zip(arrays, placements, strict=True)
+    ]
     plain = [a.clone().requires_grad_() for a in arrays]
     with CommDebugMode() as traffic:
         y = function(*sharded)
@@ -43,7 +45,9 @@ def dtensor_layouts(mesh):
     for op in OPS:
         for axis in (0, 1, 2):
             weight = Shard(0) if axis == 2 else Replicate()
-            gathered = compare(bind(xnorm_torch, op, "interpret"), mesh, [Shard(axis), Shard(axis), weight], inputs())
+            gathered = compare(
+                bind(xnorm_torch, op, "interpret"), mesh, [Shard(axis), Shard(axis), weight], inputs()
+            )
             assert gathered == (axis == 2 and op not in SPLITS_WIDTH), (op, axis)
     gated = bind(xnorm_torch, "mamba", "interpret")
     compare(gated, mesh, [Shard(0), Shard(2), Shard(0)], inputs())
@@ -58,9 +62,15 @@ def dtensor_layouts(mesh):
 
     summed = xnorm_torch.rms_norm(DTensor.from_local(x / 2, mesh, [Partial()]), w, backend="interpret")
     torch.testing.assert_close(summed.full_tensor(), xnorm_torch.rms_norm(x, w))
-    for quant in (Quant("int8", group_size=8, smooth=w), Quant("int8", with_sum=True), Quant("int8", scale=0.1)):
+    for quant in (
+        Quant("int8", group_size=8, smooth=w),
+        Quant("int8", with_sum=True),
+        Quant("int8", scale=0.1),
+    ):
         got = xnorm_torch.swiglu(*(distribute_tensor(a, mesh, [Shard(2)]) for a in (x, z)), quant=quant)
-        torch.testing.assert_close([a if a is None else a.full_tensor() for a in got], [*xnorm_torch.swiglu(x, z, quant=quant)])
+        torch.testing.assert_close(
+            [a if a is None else a.full_tensor() for a in got], [*xnorm_torch.swiglu(x, z, quant=quant)]
+        )
 
 
 def fsdp(mesh):
@@ -92,7 +102,9 @@ def worker(rank, store):
 def test_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)  # raises what a worker's checks raise
+    torch.multiprocessing.spawn(
+        worker, (tmp_path / "store",), nprocs=2
+    )  # raises what a worker's checks raise
 
 
 @pytest.mark.gpu

@@ -24,7 +24,9 @@ ALL = (0, 1, 2)
 
 def inputs(backend, *leading, grad=False, dtype=torch.float32):
     shapes = [(*leading, WIDTH), (*leading, WIDTH), (WIDTH,)]
-    return [randn(*shape, backend=backend, seed=seed, grad=grad, dtype=dtype) for seed, shape in enumerate(shapes)]
+    return [
+        randn(*shape, backend=backend, seed=seed, grad=grad, dtype=dtype) for seed, shape in enumerate(shapes)
+    ]
 
 
 def scalar(function):
@@ -71,8 +73,12 @@ def test_inductor_gives_the_bits_of_eager(mode, backend):
     layer = xnorm_torch.LayerNormGated(WIDTH, group_size=16, device=device_of(backend), backend=backend)
     step = torch.compile(layer, fullgraph=True, mode=mode, dynamic=mode is None)
     for seed in range(4):
-        x, z = (randn(6, WIDTH, backend=backend, dtype=torch.bfloat16, seed=seed + s, grad=True) for s in (0, 9))
-        got, expected = (with_gradients(lambda x, z, *_, f=f: f(x, z), [x, z, layer.weight]) for f in (step, layer))
+        x, z = (
+            randn(6, WIDTH, backend=backend, dtype=torch.bfloat16, seed=seed + s, grad=True) for s in (0, 9)
+        )
+        got, expected = (
+            with_gradients(lambda x, z, *_, f=f: f(x, z), [x, z, layer.weight]) for f in (step, layer)
+        )
         assert all(map(same_bits, got, expected))
 
 
@@ -95,7 +101,9 @@ def test_export_and_then_train(strict, backend, tmp_path):
     layer = xnorm_torch.RMSNormGated(WIDTH, device=device_of(backend), backend=backend)
     rows = {0: torch.export.Dim("rows")}
     with torch.no_grad():
-        program = torch.export.export(layer, tuple(inputs(backend, 4)[:2]), dynamic_shapes=(rows, rows), strict=strict)
+        program = torch.export.export(
+            layer, tuple(inputs(backend, 4)[:2]), dynamic_shapes=(rows, rows), strict=strict
+        )
     torch.export.save(program, tmp_path / "layer.pt2")
     loaded = torch.export.load(tmp_path / "layer.pt2").module()
     assert "xnorm.run" in loaded.code
@@ -132,7 +140,11 @@ def test_meta_and_fake_tensors(op, backend):
 def test_cuda_graph(backend):
     if backend != "triton":
         pytest.skip("needs a GPU")
-    function, arrays, stream = bind(xnorm_torch, "add", backend), inputs(backend, 300, grad=True), torch.cuda.Stream()
+    function, arrays, stream = (
+        bind(xnorm_torch, "add", backend),
+        inputs(backend, 300, grad=True),
+        torch.cuda.Stream(),
+    )
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         with_gradients(function, arrays)
@@ -140,7 +152,9 @@ def test_cuda_graph(backend):
         captured = with_gradients(function, arrays)
     arrays[0].detach().mul_(3)
     graph.replay()
-    assert all(map(same_bits, captured, with_gradients(function, [a.detach().requires_grad_() for a in arrays])))
+    assert all(
+        map(same_bits, captured, with_gradients(function, [a.detach().requires_grad_() for a in arrays]))
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -164,7 +178,9 @@ def test_inference_and_deterministic_modes(backend):
     function, arrays = bind(xnorm_torch, "mamba", backend), inputs(backend, 3, grad=True)
     expected = with_gradients(function, arrays)
     with torch.inference_mode():
-        assert same_bits(function(*arrays), expected[0]) and same_bits(function(*inputs(backend, 3)), expected[0])
+        assert same_bits(function(*arrays), expected[0]) and same_bits(
+            function(*inputs(backend, 3)), expected[0]
+        )
     torch.use_deterministic_algorithms(True)
     try:
         assert all(map(same_bits, with_gradients(function, arrays), expected))
@@ -176,7 +192,9 @@ def test_layers_pickle_and_copy(backend):
     layer = xnorm_torch.RMSNormGated(WIDTH, group_size=8, device=device_of(backend), backend=backend)
     x, z, _ = inputs(backend, 3)
     expected = layer(x, z)
-    assert all(same_bits(twin(x, z), expected) for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))))
+    assert all(
+        same_bits(twin(x, z), expected) for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)))
+    )
 
 
 @every_op
@@ -216,7 +234,9 @@ def test_vmap_over_quant_operands(backend):
         grouped = Quant("int8", smooth=smooth, group_size=8, column_major=True)
         return static[:2], xnorm_torch.swiglu(x, x, quant=grouped, backend=backend)[:2]
 
-    got, expected = (func.vmap(quantise, (None, 0, 0, 0))(b, x, z[:, 0], w[:3].abs()) for b in (backend, "native"))
+    got, expected = (
+        func.vmap(quantise, (None, 0, 0, 0))(b, x, z[:, 0], w[:3].abs()) for b in (backend, "native")
+    )
     torch.testing.assert_close(got, expected)
 
 
@@ -225,7 +245,9 @@ def test_forward_mode(op, backend):
     def dual(f):
         def tangent(*arrays):
             with forward_ad.dual_level():
-                return tuple(forward_ad.unpack_dual(f(forward_ad.make_dual(arrays[0], arrays[1]), *arrays[1:])))
+                return tuple(
+                    forward_ad.unpack_dual(f(forward_ad.make_dual(arrays[0], arrays[1]), *arrays[1:]))
+                )
 
         return tangent
 
@@ -259,6 +281,8 @@ def test_batched_gradients(backend):
 
 def test_transforms_under_compile(backend):
     def transform(f):
-        return torch.compile(func.vmap(func.grad(scalar(f), ALL), (0, 0, None)), fullgraph=True, backend="aot_eager")
+        return torch.compile(
+            func.vmap(func.grad(scalar(f), ALL), (0, 0, None)), fullgraph=True, backend="aot_eager"
+        )
 
     assert_as_native(transform, "layer_gated", backend, *inputs(backend, 3, 2))

@@ -26,7 +26,9 @@ def describe(framework: str) -> list[str]:
         return [f"cannot start: {error}", f"to mend it: {FRAMEWORKS[framework]}"]
     obstacle = survey.obstacle
     if not survey.gpu and shutil.which("nvidia-smi"):
-        obstacle = Obstacle(f"this machine has NVIDIA's driver, but {framework} sees no GPU", FRAMEWORKS[framework])
+        obstacle = Obstacle(
+            f"this machine has NVIDIA's driver, but {framework} sees no GPU", FRAMEWORKS[framework]
+        )
     lines = [f"devices: {', '.join(survey.devices)}"]
     lines.append(f"backend: {'triton' if survey.gpu and obstacle is None else 'native'}")
     if obstacle is not None:

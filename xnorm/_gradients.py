@@ -22,7 +22,11 @@ def keep(spec: Spec, arrays: Arrays) -> Arrays:
     """What the backward pass needs of the forward pass's arrays: the inputs and the row statistics."""
     if spec.quant_dtype is not None:
         return {}
-    kept = {name: arrays[name] for name in ("x", "z", "x_bias", "weight", "bias", "mean", "rstd") if name in arrays}
+    kept = {
+        name: arrays[name]
+        for name in ("x", "z", "x_bias", "weight", "bias", "mean", "rstd")
+        if name in arrays
+    }
     if spec.residual_dtype is not None:  # the sum stands for its terms
         kept["x"] = arrays["residual_out"]
         kept.pop("x_bias", None)

@@ -58,7 +58,7 @@ def _integers(values: Any) -> Any:
 
 @contextmanager
 def _interpreting() -> Iterator[None]:
-    patches = interpreter._patch_lang(interpret)
+    patches = interpreter._patch_lang(_scalar)  # any function of this module
     try:
         patches.set_attr(triton.JITFunction, "__call__", lambda self, *args, **kw: self.fn(*args, **kw))
         patches.set_attr(tl.dtype, "to_ir", lambda self, builder: self)  # its own table lacks e4m3fnuz
@@ -115,7 +115,10 @@ def _reduce_by_halves(reduction: Any, operands: Any) -> Any:
     """A reduction with a custom step, an array at a time instead of an element at a time."""
     axis = reduction.axis
     while operands[0].shape[axis] > 1:
-        halves = [[reduction.to_tensor(half, a.dtype) for half in np.split(a.handle.data, 2, axis)] for a in operands]
+        halves = [
+            [reduction.to_tensor(half, a.dtype) for half in np.split(a.handle.data, 2, axis)]
+            for a in operands
+        ]
         combined = reduction.combine_fn.fn(*(pair[0] for pair in halves), *(pair[1] for pair in halves))
         operands = combined if isinstance(combined, tuple) else (combined,)
     assert reduction.keep_dims

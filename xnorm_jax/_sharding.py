@@ -6,6 +6,7 @@ Rows may be split anyhow, and the width at group boundaries. Any other layout is
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,10 +14,11 @@ from typing import Any
 import jax
 from jax import lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from xnorm._partition import column_unit, splits_width
 from xnorm._spec import SCALARS, VECTORS, Arrays, Job, Shape, Spec, lead, output_shapes, row_shape, shapes_of
+from xnorm_jax import _private
 from xnorm_jax._launch import launch
 
 
@@ -34,10 +36,10 @@ def conform(spec: Spec, inputs: Arrays) -> Arrays:
 
 def run(job: Job, backend: str, inputs: Arrays) -> Arrays:
     mesh = _mesh(inputs)
-    if mesh.explicit_axes:
+    if frozenset(mesh.explicit_axes) - _private.vmapped_axes():
         outputs = _explicit(job, backend, mesh, inputs)
     elif mesh.auto_axes or (mesh.empty and jax.device_count() > 1):  # `jit` may yet bring a mesh
-        outputs = _auto(job, backend, inputs)
+        outputs = _auto(job, backend, mesh, inputs)
     else:
         outputs = launch(job, backend, inputs)
     varying = frozenset().union(*map(_varying, inputs.values()))
@@ -51,7 +53,7 @@ def _explicit(job: Job, backend: str, mesh: Any, inputs: Arrays) -> Arrays:
     mapped = jax.shard_map(
         functools.partial(_on_shard, run, job, backend, layout),
         mesh=mesh,
-        axis_names=frozenset(mesh.explicit_axes),
+        axis_names=frozenset(mesh.explicit_axes) - _private.vmapped_axes(),
         in_specs=({name: layout[name] for name in inputs},),
         out_specs={name: layout[name] for name in job.names},
         check_vma=False,
@@ -59,7 +61,7 @@ def _explicit(job: Job, backend: str, mesh: Any, inputs: Arrays) -> Arrays:
     return mapped(_reshard(inputs, mesh, layout))
 
 
-def _auto(job: Job, backend: str, inputs: Arrays) -> Arrays:
+def _auto(job: Job, backend: str, traced_mesh: Any, inputs: Arrays) -> Arrays:
     names, shapes = list(inputs), shapes_of(inputs)
     shapes.update(output_shapes(job, shapes))
 
@@ -71,13 +73,20 @@ def _auto(job: Job, backend: str, inputs: Arrays) -> Arrays:
         return on_tuples
 
     def partition(mesh: Any, arguments: Any, results: Any) -> Any:
-        layout = _layout(job.spec, mesh, lead(dict(zip(names, arguments, strict=True))).sharding.spec, shapes)
-        # XLA lowers this function on its own, where a callback to the interpreter crashes the process.
-        local = functools.partial(
-            _on_shard, launch, job, "native" if backend == "interpret" else backend, layout
-        )
+        mesh, given = _decode(mesh, traced_mesh, lead(dict(zip(names, arguments, strict=True))))
+        layout = _layout(job.spec, mesh, given, shapes)
         shardings = {name: NamedSharding(mesh, spec) for name, spec in layout.items()}
-        return mesh, flat(local), tuple(shardings[n] for n in job.names), tuple(shardings[n] for n in names)
+        # XLA shards within one manual group, but numbers the devices of a `psum` across all of them.
+        whole = traced_mesh if traced_mesh.manual_axes else mesh
+        manual = AbstractMesh(whole.axis_sizes, whole.axis_names, (AxisType.Manual,) * len(whole.axis_names))
+        # XLA lowers the shard's function on its own, where a callback to the interpreter crashes the process.
+        inner = "native" if backend == "interpret" else backend
+
+        def local(arrays: Arrays) -> Arrays:
+            with jax.sharding.use_abstract_mesh(manual):
+                return jax.jit(functools.partial(_on_shard, launch, job, inner, layout))(arrays)
+
+        return whole, flat(local), tuple(shardings[n] for n in job.names), tuple(shardings[n] for n in names)
 
     op = custom_partitioning(flat(functools.partial(launch, job, backend)))
     op.def_partition(
@@ -86,6 +95,26 @@ def _auto(job: Job, backend: str, inputs: Arrays) -> Arrays:
         sharding_rule=_rule(job, names, shapes),
     )
     return dict(zip(job.names, op(*inputs.values()), strict=True))
+
+
+def _decode(mesh: Any, traced_mesh: Any, array: Any) -> tuple[Any, PartitionSpec]:
+    """The mesh and partitioning of an array, as XLA hands it to `partition`.
+
+    JAX decodes it, except within a partly manual `shard_map` or with no mesh at all. Then we try each
+    way to put the automatic axes on the array's. If none matches, the array is gathered.
+    """
+    if not mesh.empty:
+        return mesh, array.sharding.spec
+    sizes = {axis: traced_mesh.shape[axis] for axis in traced_mesh.auto_axes}
+    sizes = sizes or {"devices": array.sharding.num_devices}
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    for axes in itertools.permutations(sizes):
+        for places in itertools.combinations_with_replacement(range(-1, array.ndim), len(axes)):
+            placed = list(zip(axes, places, strict=True))
+            spec = PartitionSpec(*(tuple(a for a, at in placed if at == dim) for dim in range(array.ndim)))
+            if _private.same_tiles(NamedSharding(mesh, spec), array.sharding, array.ndim):
+                return mesh, spec
+    return mesh, PartitionSpec()
 
 
 def _on_shard(inner: Any, job: Job, backend: str, layout: dict[str, PartitionSpec], inputs: Arrays) -> Arrays:

@@ -29,7 +29,7 @@ def forward(spec: Spec, backend: str, inputs: Arrays) -> Arrays:
     job = job_for(spec, for_backward=False)
     carriers = _gradients.differentiable_outputs(job)
     inputs = {
-        name: _reverse_only(array)
+        name: _reverse_only_p.bind(array)
         if carriers and name in _gradients.DIFFERENTIABLE
         else jax.lax.stop_gradient(array)
         for name, array in _sharding.conform(spec, inputs).items()
@@ -105,8 +105,8 @@ def _batchable(job: Job, backend: str, inputs: Arrays) -> Arrays:
     return op(inputs)
 
 
-# JAX refuses forward mode through a `custom_vjp`, without saying what to do. So tangents first pass this
-# identity, which vanishes when they are transposed, and speaks up if they are ever computed.
+# JAX refuses forward mode through a `custom_vjp`, without saying what to do. So inputs first pass an
+# identity whose tangent vanishes when it is transposed, and speaks up if it is ever computed.
 
 
 def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
@@ -117,13 +117,12 @@ _tangent_p = Primitive("xnorm_tangent")
 _tangent_p.def_abstract_eval(lambda aval: aval)
 _tangent_p.def_impl(_refuse)
 mlir.register_lowering(_tangent_p, _refuse)
-batching.defvectorized(_tangent_p)
+batching.fancy_primitive_batchers[_tangent_p] = _refuse
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 
-
-@jax.custom_jvp
-def _reverse_only(array: jax.Array) -> jax.Array:
-    return array
-
-
-_reverse_only.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0])))
+_reverse_only_p = Primitive("xnorm_reverse_only")
+_reverse_only_p.def_abstract_eval(lambda aval: aval)
+_reverse_only_p.def_impl(lambda array: array)
+mlir.register_lowering(_reverse_only_p, lambda context, array: [array])
+batching.defvectorized(_reverse_only_p)
+ad.defjvp(_reverse_only_p, lambda tangent, array: _tangent_p.bind(tangent))

@@ -74,12 +74,18 @@ class Rules:
     def _first_order(self, needed: tuple[bool, ...], kept: Arrays, cotangents: Arrays) -> Arrays:
         spec = self.job.spec
         if needed not in self._backward:
-            wanted = {n: self._dtypes[n] for n, need in named(self.inputs, needed).items() if need and n in self._dtypes}
+            wanted = {
+                n: self._dtypes[n]
+                for n, need in named(self.inputs, needed).items()
+                if need and n in self._dtypes
+            }
             self._backward[needed] = _gradients.backward_job(spec, wanted), wanted
         job, wanted = self._backward[needed]
         if spec.norm is not None and kept and "rstd" not in kept:  # traced without gradients, then trained
             measure = forward_job(dataclasses.replace(spec, residual_dtype=None), for_backward=True)
-            kept = _gradients.keep(measure.spec, self._run(measure, {n: a.detach() for n, a in kept.items()}) | kept)
+            kept = _gradients.keep(
+                measure.spec, self._run(measure, {n: a.detach() for n, a in kept.items()}) | kept
+            )
         dy = cotangents["y"] if "y" in self.carriers else None
         gradients = _gradients.pull_back(self._run, NAMESPACE, job, kept, dy, cotangents.get("residual_out"))
         if dy is None:
@@ -93,6 +99,8 @@ class Rules:
 
     def _vjp(self, inputs: Arrays, varied: Sequence[str], outputs: Sequence[str]) -> Any:
         """`torch.func.vjp` of the formula, from some of the inputs to some of the outputs."""
+        # A saved tensor may still wear the wrapper of a transform that has ended. Any op takes it off.
+        inputs = {name: a if isinstance(a, float) else a.view_as(a) for name, a in inputs.items()}
 
         def formula(arrays: Arrays) -> Arrays:
             results = by_formula(self.job, inputs | arrays)
@@ -113,7 +121,9 @@ def eager(job: Job, backend: str, inputs: Arrays, runner: Runner) -> Callable[[A
 
 class Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, prepared: tuple[Rules, Runner, list[str]], *values: Any) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, prepared: tuple[Rules, Runner, list[str]], *values: Any
+    ) -> tuple[torch.Tensor, ...]:
         rules, runner, returned = prepared
         arrays = runner(named(rules.inputs, values))
         rules.record(ctx, arrays, returned)
@@ -144,7 +154,9 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         names = ctx.rules.inputs
-        moving = {name: tangent for name, tangent in named(names, tangents[3:]).items() if tangent is not None}
+        moving = {
+            name: tangent for name, tangent in named(names, tangents[3:]).items() if tangent is not None
+        }
         pushed = ctx.rules.push_forward(named(names, ctx.saved_tensors), moving)
         return tuple(pushed.get(name) for name in ctx.returned)
 

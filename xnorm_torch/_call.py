@@ -33,7 +33,13 @@ def _call(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays
     # A call like a recent one is one lookup: it was checked, planned and compiled then.
     arrays = {**inputs, **buffers} if buffers else inputs
     try:
-        key = (options, type(options.group_size), quant and _static(quant), torch.is_grad_enabled(), *signature(arrays))
+        key = (
+            options,
+            type(options.group_size),
+            quant and _static(quant),
+            torch.is_grad_enabled(),
+            *signature(arrays),
+        )
         found = _ready.get(key)
     except (TypeError, RuntimeError):  # a tensor subclass, or something that the checks will refuse
         found = key = None

@@ -35,7 +35,16 @@ def signature(arrays: Arrays, subclasses: bool = False) -> list[Any]:
     parts: list[Any] = []
     for name, a in arrays.items():
         if type(a) in PLAIN_TENSORS or (subclasses and isinstance(a, torch.Tensor)):
-            parts += name, a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15, a.is_neg(), a.requires_grad
+            parts += (
+                name,
+                a.shape,
+                a.stride(),
+                a.dtype,
+                a.device,
+                a.data_ptr() & 15,
+                a.is_neg(),
+                a.requires_grad,
+            )
         elif type(a) is float:
             parts.append(name)
         else:
@@ -57,7 +66,9 @@ def allocator(array: Operand, device: torch.device) -> Callable[[], torch.Tensor
     strides = _plan.dense_strides(array.shape) if array.strides is None else array.strides
     if device.type == "cuda":
         return functools.partial(_private.empty_on_current_gpu, array.shape, strides, DTYPES[array.dtype])
-    return functools.partial(torch.empty_strided, array.shape, strides, dtype=DTYPES[array.dtype], device=device)
+    return functools.partial(
+        torch.empty_strided, array.shape, strides, dtype=DTYPES[array.dtype], device=device
+    )
 
 
 class Runner:
@@ -74,7 +85,9 @@ class Runner:
         self._index = device.index if backend == "triton" else None
         self._fresh = [(name, allocator(plan.arrays[name], device)) for name in plan.fresh]
         self._staged = [(name, allocator(plan.arrays[name], device)) for name in {*plan.staged, *negated}]
-        self._address = _address if any(isinstance(a, float) for a in arrays.values()) else torch.Tensor.data_ptr
+        self._address = (
+            _address if any(isinstance(a, float) for a in arrays.values()) else torch.Tensor.data_ptr
+        )
         order = [*arrays, *plan.fresh]
         prepare = _interpreted if backend == "interpret" else functools.partial(_compiled, device)
         self._steps = [prepare(launch, plan.arrays, order) for launch in plan.launches]
@@ -135,9 +148,16 @@ def _compiled(device: torch.device, launch: Launch, arrays: dict[str, Operand], 
     values = [*order, *(f"strided {name}" for name in strided), "stream", *fixed]
     wanted = ["programs", "one", "one", "stream", "function", "metadata", "none", "none", "none"]  # no hooks
     for name in parameters(launch):
-        wanted.append(f"strided {name}" if name in strided else name if name in refs or name in fixed else "none")
+        wanted.append(
+            f"strided {name}" if name in strided else name if name in refs or name in fixed else "none"
+        )
     pick = operator.itemgetter(*map(values.index, wanted))
-    views, constants, index, stream = [*strided.values()], (*fixed.values(),), device.index, _private.raw_stream
+    views, constants, index, stream = (
+        [*strided.values()],
+        (*fixed.values(),),
+        device.index,
+        _private.raw_stream,
+    )
 
     def step(addresses: tuple[Any, ...]) -> None:
         for position, strides in views:

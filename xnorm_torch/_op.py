@@ -20,7 +20,9 @@ NAME = "xnorm::run"
 
 _FIELDS = {field.name: str(field.type).replace(" | None", "?") for field in dataclasses.fields(Spec)}
 _JOB = "str inputs, str outputs, str dtypes, bool backward, str backend"  # the lists are joined by commas
-_SCHEMA = f"(Tensor[] arrays, {_JOB}, {', '.join(f'{kind} {name}' for name, kind in _FIELDS.items())}) -> Tensor[]"
+_SCHEMA = (
+    f"(Tensor[] arrays, {_JOB}, {', '.join(f'{kind} {name}' for name, kind in _FIELDS.items())}) -> Tensor[]"
+)
 
 
 def call(job: Job, backend: str, inputs: Arrays) -> Arrays:
@@ -49,7 +51,9 @@ def _real(*values: Any) -> list[torch.Tensor]:
 def _fake(*values: Any) -> list[torch.Tensor]:
     job, _, inputs = parse(values)
     return [
-        lead(inputs).new_empty_strided(shape, dense_strides(shape) if strides is None else strides, dtype=DTYPES[dtype])
+        lead(inputs).new_empty_strided(
+            shape, dense_strides(shape) if strides is None else strides, dtype=DTYPES[dtype]
+        )
         for shape, dtype, strides, _ in fresh_outputs(job, shapes_of(inputs)).values()
     ]
 

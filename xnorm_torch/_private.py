@@ -8,11 +8,12 @@ import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
-
 # Each does what a public function does, a microsecond or more sooner. A build without CUDA lacks the first two.
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # current_stream(index).cuda_stream
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # current_device()
-empty_on_current_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # empty_strided(), as Inductor calls it
+empty_on_current_gpu: Any = (
+    torch._C._dynamo.guards._empty_strided_cuda
+)  # empty_strided(), as Inductor calls it
 
 
 def transforming() -> bool:

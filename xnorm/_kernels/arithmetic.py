@@ -12,12 +12,16 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 # Two bf16 values in one register, to two fp32 values. Triton takes three instructions.
 WIDEN = tl.constexpr("{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }")
 # The same in other words, so that the assembler does not see a common subexpression.
-WIDEN_AGAIN = tl.constexpr("{ .reg .b32 t; mov.b32 t, $2; prmt.b32 $0, t, 0, 0x1044; prmt.b32 $1, t, 0, 0x3244; }")
+WIDEN_AGAIN = tl.constexpr(
+    "{ .reg .b32 t; mov.b32 t, $2; prmt.b32 $0, t, 0, 0x1044; prmt.b32 $1, t, 0, 0x3244; }"
+)
 WIDEN_HALF_AGAIN = tl.constexpr(
     "{ .reg .b32 t; .reg .f16 a, b; mov.b32 t, $2; prmt.b32 t, t, 0, 0x1032; mov.b32 {b, a}, t;"
     " cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
 )
-ROUND_PAIR = tl.constexpr("{ .reg .b32 t; cvt.rn.bf16x2.f32 t, $3, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }")
+ROUND_PAIR = tl.constexpr(
+    "{ .reg .b32 t; cvt.rn.bf16x2.f32 t, $3, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }"
+)
 # The portable form spends 8 more instructions on subnormals, which the `1 +` absorbs anyway.
 LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
 
@@ -75,7 +79,9 @@ def normal_cdf(z, bell, tiling: tl.constexpr):
     t = invert(tl.abs(z) * 0.35 + 1.0, tiling)
     ratio = t * -0.0291576628 + 0.144029364
     ratio = tl.fma(tl.fma(tl.fma(ratio, t, -0.255834907), t, 0.159314141), t, -0.0232080705)
-    ratio = tl.fma(tl.fma(tl.fma(tl.fma(ratio, t, 0.105550565), t, 0.119821794), t, 0.139863446), t, 0.139621317)
+    ratio = tl.fma(
+        tl.fma(tl.fma(tl.fma(ratio, t, 0.105550565), t, 0.119821794), t, 0.139863446), t, 0.139621317
+    )
     tail = ratio * t * bell
     return tl.where(z < 0.0, tail, 1.0 - tail)
 

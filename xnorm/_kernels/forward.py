@@ -56,7 +56,9 @@ def forward(
     if op.static_scale:
         fixed = quantise.static_scale(scale, static_scale, at)
         for i in tl.static_range(tiling.chunks):
-            tile.store(y, quantise.encode(out[i], fixed, op, tiling), tile.chunk(at, at.strip, i, tiling), tiling)
+            tile.store(
+                y, quantise.encode(out[i], fixed, op, tiling), tile.chunk(at, at.strip, i, tiling), tiling
+            )
     elif op.dynamic_scale:
         quantise_dynamically(out, y, scale_out, at, op, tiling)
 

@@ -70,7 +70,10 @@ def quantise_runs(v, y, scale_out, at: Place, index, op: tl.constexpr, tiling: t
     runs = tl.reshape(v, (tiling.rows, tiling.groups, count, op.quant_group))
     scale = dynamic_scale(largest(tl.abs(runs), 3), op)
     tile.store(
-        y, tl.reshape(encode(runs, scale, op, tiling), v.shape), tile.chunk(at, at.strip, index, tiling), tiling
+        y,
+        tl.reshape(encode(runs, scale, op, tiling), v.shape),
+        tile.chunk(at, at.strip, index, tiling),
+        tiling,
     )
 
     group = tile.groups(at, at.strip, tiling)

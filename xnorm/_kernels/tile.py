@@ -124,7 +124,9 @@ def read(array, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
     if array is None:
         values = tl.zeros((1, 1, 1), tl.float32)
     else:
-        values = tl.load(address(array, at, tiling), at.mask, 0.0, eviction_policy=evict if tiling.revisits else None)
+        values = tl.load(
+            address(array, at, tiling), at.mask, 0.0, eviction_policy=evict if tiling.revisits else None
+        )
     return values
 
 

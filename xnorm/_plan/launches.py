@@ -108,7 +108,7 @@ class _Planner:
             batched=self.batch > 1,
         )
         if tiling.regrouped is not None:
-            tiling = replace(tiling, regrouped=replace(tiling.regrouped, unit=tiling.unit))
+            tiling = replace(tiling, regrouped=replace(tiling.regrouped, unit=tiling.unit, ptx=tiling.ptx))
         programs = self.batch * sizes[1] * grid.blocks * grid.pieces
         op = replace(self.spec, batch_axes=0, column_major=False)  # the strides say it all
         self.launches.append(Launch(kernel, programs, refs(reads), refs(writes), sizes, op, tiling))

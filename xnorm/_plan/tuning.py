@@ -138,7 +138,9 @@ def stream(work: Work, group: int, device: Device) -> Tiling:
     plain = spec.norm == "rms" and spec.activation is None and spec.quant_dtype is None
     light = plain and work.wide_inputs["x"] != "float32" and _vector(group) == 8
     chunk = min(max(power_of_two(group) // 4, 2048), 32768 if light else 8192)
-    return Tiling(work.width, group, chunk, ceil_div(group, chunk), warps=min(chunk // 8, MAX_THREADS) // device.warp)
+    return Tiling(
+        work.width, group, chunk, ceil_div(group, chunk), warps=min(chunk // 8, MAX_THREADS) // device.warp
+    )
 
 
 def merge(tiling: Tiling) -> Tiling:
@@ -162,7 +164,9 @@ def backward(work: Work, device: Device) -> Tiling:
         few = _chunk(group, 4 * 8 // _vector(group))
         few = min(few, 512 * _vector(group))
         choices = [tile(few, elements=16), *([tile(few, lean=True), tile(2 * few)] if few <= 1024 else [])]
-    wide = [tile(threads * _vector(group), lean=True) for threads in (512, 256) if group > 4096]
+    wide = []
+    if group > 4096:  # 512 threads hide the arithmetic better, and 256 lose fewer registers to addresses
+        wide = [tile(n * _vector(group), lean=True) for n in ((512, 256) if group <= 12288 else (256,))]
     for tiling in choices + wide:
         if _registers(work, tiling, device) <= _register_limit(tiling, 1, device):
             return _persistent(work, tiling, device)
@@ -181,7 +185,9 @@ def _registers(work: Work, tiling: Tiling, device: Device) -> float:
     if tiling.lean and device.vendor != "hip" and tiling.vector > 1:
         per_element = sums + vectors / 2 + work.input_bytes / 4 + 0.25
     else:
-        per_element = sums + vectors + 2 + ("d_residual_out" in names) / 2 + 2 * ("z" in names) + spec.gate_first
+        per_element = (
+            sums + vectors + 2 + ("d_residual_out" in names) / 2 + 2 * ("z" in names) + spec.gate_first
+        )
     return 32 + per_element * tiling.size / (tiling.warps * device.warp)
 
 

@@ -85,7 +85,14 @@ def rms_norm_ref(
 ) -> Tensor:
     """`rmsnorm_fn` in PyTorch's own ops. It computes in fp32 whatever `upcast` says."""
     return _functions.rms_norm_gated(
-        x, weight, z, bias, eps=eps, group_size=group_size, norm_before_gate=norm_before_gate, backend="native"
+        x,
+        weight,
+        z,
+        bias,
+        eps=eps,
+        group_size=group_size,
+        norm_before_gate=norm_before_gate,
+        backend="native",
     )
 
 

@@ -35,7 +35,9 @@ def geglu_approx_backward_kernel(DW: Tensor, e: Tensor, g: Tensor) -> tuple[Tens
 
 def _backward(approximate: str, dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     inputs = {"z": gate, "x": up}
-    spec = _checks.check(_arrays.TORCH, _checks.Options("geglu", "auto", activation=approximate), inputs, None)
+    spec = _checks.check(
+        _arrays.TORCH, _checks.Options("geglu", "auto", activation=approximate), inputs, None
+    )
     _checks.check_like(_arrays.TORCH, "DW", dy, _checks.Facts(tuple(gate.shape), None, gate.device))
     buffers = {"y": dy, "d_x": gate, "d_z": up}
     outputs = tuple((name, _arrays.dtype_of(buffer)) for name, buffer in buffers.items())
