@@ -160,6 +160,7 @@ class Steps:
                 scale = 2 ** np.ceil(np.log2(scale.astype(np.float64)))
             self.give("scale", scale, np.maximum(term / limit, np.max(scale, initial=0)), "float32")
             spread = np.repeat(self.values["scale"].astype(self.precision), size, -1)
+        self.spread, self.terms["values"] = spread, np.max(term, initial=0)
         # Clip first: a cast to e4m3 turns 500 into NaN.
         q = np.clip(v / spread, -128 if dtype == "int8" else -limit, limit).astype(np.float32)
         self.values["values"] = (np.rint(q) if dtype == "int8" else q.astype(numpy_dtype(dtype))).astype(
@@ -196,5 +197,8 @@ class Oracle:
         ladder = np.unique(every[np.isfinite(every)])
         assert np.isfinite(got).all()
         steps = abs(np.searchsorted(ladder, got) - np.searchsorted(ladder, self.single.values["values"]))
+        # Near zero, fp8's steps are finer than the error that fp32 itself leaves after a cancellation.
+        off = abs(got - self.single.values["values"]) * self.single.spread
+        steps = np.where(off <= 8 * ULP * self.single.terms["values"], np.minimum(steps, 1), steps)
         assert steps.max(initial=0) <= 1, f"values: {steps.max()} steps off"
         assert steps.sum() <= 1 + 0.01 * steps.size, f"values: {steps.sum()} of {steps.size} differ"

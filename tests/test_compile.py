@@ -83,6 +83,18 @@ def test_jax_lowers_the_real_call(index, backend, monkeypatch):
         outputs, pull_back = jax.vjp(lambda arrays: call(xnorm_jax, case, backend, arrays), arrays)
         return outputs, pull_back(outputs)
 
+    if backend == "auto":  # inside `shard_map`, the kernels' outputs must have the type of the formula's
+        mesh, whole = jax.make_mesh((1,), ("a",)), jax.sharding.PartitionSpec()
+        inner = step
+
+        def step(arrays):
+            def shard(arrays):
+                return jax.tree.map(lambda a: a[None], inner(jax.lax.pcast(arrays, "a", to="varying")))
+
+            return jax.shard_map(shard, mesh=mesh, in_specs=whole, out_specs=jax.sharding.PartitionSpec("a"))(
+                arrays
+            )
+
     arrays = {name: jax.ShapeDtypeStruct(case.shape(name), dtype) for name, dtype in case.dtypes.items()}
     traced = jax.jit(step).trace(arrays)
     expected = sum(len(plan.launches) for plan in plans(case, device))

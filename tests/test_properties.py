@@ -17,6 +17,7 @@ from tests.cases import GLUS, NORMS, case_of, random_case
 from tests.harness import as_float64, guarded, make_arrays, oracle_for, poisoned, run
 from tests.plans import DEVICES, nbytes, plans
 from xnorm import _interpret
+from xnorm._compile import parameters
 from xnorm._spec import ITEMSIZE, MAX_WIDTH
 
 
@@ -109,6 +110,10 @@ def test_every_plan_fits_its_device(seed, stretch, device):
         case.options["quant"]["dtype"] = "int8"
     for launch in (launch for plan in plans(case, device) for launch in plan.launches):
         tiling = launch.tiling
+        written = [
+            name in launch.writes for name in parameters(launch) if name in launch.reads | launch.writes
+        ]
+        assert written == sorted(written), "XLA hands over all the inputs first"
         assert 1 <= tiling.warps * device.warp <= 1024 and 1 <= launch.programs < 2**31
         assert all(n & (n - 1) == 0 for n in (tiling.rows, tiling.groups, tiling.chunk, tiling.warps))
         assert tiling.per_core * tiling.warps * device.warp * tiling.registers <= device.registers

@@ -65,6 +65,19 @@ NAMESPACE = _formula.Namespace(
 )
 
 
+def vary(arrays: Arrays, like: Arrays) -> Arrays:
+    """Inside `shard_map`, mark arrays as differing over every mesh axis that one of `like` differs over."""
+
+    def varying(array: jax.Array) -> frozenset[str]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    axes: frozenset[str] = frozenset().union(*map(varying, like.values()))
+    missing = {name: tuple(sorted(axes - varying(array))) for name, array in arrays.items()}
+    return {
+        name: lax.pcast(a, missing[name], to="varying") if missing[name] else a for name, a in arrays.items()
+    }
+
+
 def by_formula(job: Job, inputs: Arrays) -> Arrays:
     """Run a job in JAX's own ops."""
     return _formula.run(NAMESPACE, job, inputs)

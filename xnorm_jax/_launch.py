@@ -15,7 +15,7 @@ from xnorm import _backend, _plan
 from xnorm._plan import HOST, Device, Launch, Operand
 from xnorm._spec import Arrays, Job
 from xnorm_jax import _jax_triton
-from xnorm_jax._arrays import by_formula
+from xnorm_jax._arrays import by_formula, vary
 
 Step = Callable[[Launch, dict[str, Operand], Arrays], Arrays]
 
@@ -59,12 +59,12 @@ def launch(job: Job, backend: str, inputs: Arrays) -> Arrays:
 
 def _carry_out(job: Job, device: Device, step: Step, inputs: Arrays) -> Arrays:
     plan = _plan.plan(job, {name: Operand(a.shape, str(a.dtype)) for name, a in inputs.items()}, device)
-    if not plan.launches:
-        return {name: jnp.zeros(plan.arrays[name].shape, dtype) for name, dtype in job.outputs}
     arrays = dict(inputs)
+    if not plan.launches:
+        arrays.update({name: jnp.zeros(plan.arrays[name].shape, dtype) for name, dtype in job.outputs})
     for one in plan.launches:
         arrays.update(step(one, plan.arrays, arrays))
-    return {name: arrays[name] for name in job.names}
+    return vary({name: arrays[name] for name in job.names}, like=inputs)
 
 
 def _written(launch: Launch, layout: dict[str, Operand]) -> dict[str, jax.ShapeDtypeStruct]:
@@ -80,7 +80,11 @@ def _triton_call(device: Device, launch: Launch, layout: dict[str, Operand], arr
     for parameter, (name, strides) in launch.reads.items():
         arguments[parameter] = (arrays[name], *strides) if strides else arrays[name]
     arguments.update(constants(launch), sizes=launch.sizes)
-    order = [name for name in parameters(launch) if name in written]
+    used = [name for name in parameters(launch) if name in launch.reads or name in written]
+    order = used[len(launch.reads) :]
+    assert set(order) == set(written), (
+        "XLA passes all inputs and then all outputs, whatever the kernel expects"
+    )
     outputs = _jax_triton.load().triton_call(
         kernel=KERNELS[launch.kernel],
         out_type=tuple(written[name] for name in order),

@@ -19,13 +19,13 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from xnorm._partition import column_unit, splits_width
 from xnorm._spec import SCALARS, VECTORS, Arrays, Job, Shape, Spec, lead, output_shapes, row_shape, shapes_of
 from xnorm_jax import _private
+from xnorm_jax._arrays import vary
 from xnorm_jax._launch import launch
 
 
 def conform(spec: Spec, inputs: Arrays) -> Arrays:
     """Give the inputs the types that `run` works in. JAX then converts their gradients back."""
-    varying = frozenset().union(*map(_varying, inputs.values()))
-    inputs = {name: _vary(array, varying) for name, array in inputs.items()}
+    inputs = vary(inputs, like=inputs)
     mesh = _mesh(inputs)
     if not mesh.explicit_axes:
         return inputs
@@ -42,8 +42,7 @@ def run(job: Job, backend: str, inputs: Arrays) -> Arrays:
         outputs = _auto(job, backend, mesh, inputs)
     else:
         outputs = launch(job, backend, inputs)
-    varying = frozenset().union(*map(_varying, inputs.values()))
-    return {name: _vary(array, varying) for name, array in outputs.items()}
+    return vary(outputs, like=inputs)
 
 
 def _explicit(job: Job, backend: str, mesh: Any, inputs: Arrays) -> Arrays:
@@ -210,13 +209,3 @@ def _reshard(inputs: Arrays, mesh: Any, layout: dict[str, PartitionSpec]) -> Arr
     return {
         name: jax.sharding.reshard(array, NamedSharding(mesh, layout[name])) for name, array in inputs.items()
     }
-
-
-def _varying(array: jax.Array) -> frozenset[str]:
-    """The `shard_map` axes over which an array differs between devices."""
-    return jax.typeof(array).manual_axis_type.varying
-
-
-def _vary(array: jax.Array, axes: frozenset[str]) -> jax.Array:
-    missing = tuple(sorted(axes - _varying(array)))
-    return lax.pcast(array, missing, to="varying") if missing else array

@@ -125,4 +125,5 @@ _reverse_only_p.def_abstract_eval(lambda aval: aval)
 _reverse_only_p.def_impl(lambda array: array)
 mlir.register_lowering(_reverse_only_p, lambda context, array: [array])
 batching.defvectorized(_reverse_only_p)
-ad.defjvp(_reverse_only_p, lambda tangent, array: _tangent_p.bind(tangent))
+# The primal leaves it behind, since forward mode over reverse mode is served.
+ad.primitive_jvps[_reverse_only_p] = lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0]))

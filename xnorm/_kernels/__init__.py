@@ -2,7 +2,8 @@
 
 A program works on a tile of `[rows, groups, columns]`, held as a tuple of equal chunks of columns.
 Every kernel takes its arrays (None for one that is absent), `sizes` (see `tile.place`), and two
-constants: `op`, the call's `Spec`, and `tiling`, the plan's `Tiling`.
+constants: `op`, the call's `Spec`, and `tiling`, the plan's `Tiling`. In any launch, the arrays that are read
+come before those that are written, which is the order in which XLA hands over the pointers.
 
 They are compiled with no automatic fusing of multiplies and adds, and say `tl.fma` where they want it.
 So the bits do not depend on which compiler assembles the PTX, or on which other steps are switched on.

@@ -17,7 +17,8 @@ from xnorm._kernels.tile import Lanes, Place
 @triton.jit
 def stream(
     x, residual, z, x_bias, weight, bias, smooth, scale, low, high,
-    y, residual_out, mean, rstd, scale_out, static_scale, sum_out,
+    mean, rstd, scale_out,  # written by one sweep, and read by later launches
+    y, residual_out, static_scale, sum_out,
     piece_mean, piece_squares, piece_amax, piece_sum,
     sizes, op: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip

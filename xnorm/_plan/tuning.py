@@ -167,6 +167,7 @@ def backward(work: Work, device: Device) -> Tiling:
     wide = []
     if group > 4096:  # 512 threads hide the arithmetic better, and 256 lose fewer registers to addresses
         wide = [tile(n * _vector(group), lean=True) for n in ((512, 256) if group <= 12288 else (256,))]
+        wide = [tiling for tiling in wide if tiling.chunks <= 20]  # more would take too long to compile
     for tiling in choices + wide:
         if _registers(work, tiling, device) <= _register_limit(tiling, 1, device):
             return _persistent(work, tiling, device)
