@@ -153,7 +153,8 @@ class _Backlog:
         self._lock = threading.Lock()
         self._serving: dict[int, str] = {}
         self._cells: dict[str, list[Cell]] = {}
-        for cell in sorted(cells, key=lambda cell: cell.mode != "train"):  # the slow ones first
+        # The slow ones first. The slowest is FLA's SwiGLU, which autotunes 30 configurations of each kernel.
+        for cell in sorted(cells, key=lambda cell: (cell.workload.is_norm, cell.mode != "train")):
             self._cells.setdefault(cell.contender, []).append(cell)
 
     def take(self, slot: int) -> Cell | None:
