@@ -1,6 +1,6 @@
 """Whole models from `transformers`: stock, with Liger, and with `xnorm_torch.patch`.
 
-    python -m bench.models            # on a GPU, about a minute
+    python -m bench.models            # on a GPU, about 80 seconds
     python -m bench.models --tiny     # toy sizes, to try the script on a CPU
 
 The variants of a model share one set of random bf16 weights and are timed in turns. Liger replaces the
