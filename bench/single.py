@@ -121,9 +121,8 @@ def main(argv: list[str]) -> int:
             expected = torch_contenders.eager(w)(*(array.double() for array in inputs))
             error = ((y - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
             allowed = max(torch.finfo(y.dtype).eps, 16 * torch.finfo(torch.float32).eps)
-            print(
-                f"error against float64: {error:.2e} of the largest value ({'ok' if error <= allowed else 'WRONG'})"
-            )
+            verdict = "ok" if error <= allowed else "WRONG"
+            print(f"error against float64: {error:.2e} of the largest value ({verdict})")
             if not error <= allowed:
                 return 1
         if args.benchmark and not gpu:
@@ -135,10 +134,8 @@ def main(argv: list[str]) -> int:
                 for _ in range(args.warmup_iterations):
                     op(*sets[0])
                 seconds = time(op, sets, budget=args.iterations * time(op, sets))
-                share = 100 * timer.copy_time(nbytes) / seconds
-                print(
-                    f"{name}: {seconds * 1e6:.1f} us, {nbytes / seconds / 1e9:.0f} GB/s, {share:.0f}% of copy speed"
-                )
+                rate, share = nbytes / seconds / 1e9, 100 * timer.copy_time(nbytes) / seconds
+                print(f"{name}: {seconds * 1e6:.1f} us, {rate:.0f} GB/s, {share:.0f}% of copy speed")
     return 0
 
 

@@ -34,7 +34,7 @@ def randn(*shape, backend, dtype=torch.float32, seed=0, grad=False):
 
 
 def poisoned(count, dtype, device):
-    """`count` elements with all bits set, which is NaN in every float, and the same with their guard bands."""
+    """`count` elements with all bits set, which is NaN in every float; and the same with guard bands."""
     whole = torch.full((count * dtype.itemsize + 2 * GUARD,), 255, dtype=torch.uint8, device=device)
     return whole[GUARD:-GUARD].view(dtype), whole
 
@@ -77,13 +77,13 @@ def guarded():
 @contextlib.contextmanager
 def launches():
     """The names of the kernels that PyTorch calls launch."""
-    seen, call = [], _launch.Runner.__call__
+    seen, call = [], _launch.Runner.run
 
     def spy(runner, given):
         seen.extend(launch.kernel for launch in runner.plan.launches)
         return call(runner, given)
 
-    with mock.patch.object(_launch.Runner, "__call__", spy):
+    with mock.patch.object(_launch.Runner, "run", spy), mock.patch.object(_call, "_ready", _launch.Recent()):
         yield seen
 
 

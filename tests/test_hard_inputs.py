@@ -79,6 +79,14 @@ def test_strided_gradients(loss, backend):
 
 
 @on_kernels
+def test_a_gradient_with_no_memory(backend):
+    x = randn(5, 64, backend=backend, grad=True)
+    for after, zero in ((torch.sin, False), (torch.sgn, True)):  # the gradient of sgn is an unallocated zero
+        (dx,) = torch.autograd.grad(after(xnorm_torch.rms_norm(x, backend=backend)).sum(), x)
+        assert (dx == 0).all() == zero
+
+
+@on_kernels
 def test_heads_of_a_fused_projection_are_read_in_place(backend):
     qkv, w = randn(7, 6144, backend=backend, dtype=BF16), randn(128, backend=backend)
     x, z = qkv[:, :2048].view(7, 16, 128), qkv[:, 4096:].view(7, 16, 128)

@@ -30,13 +30,15 @@ def python(*arguments, **environment):
             "xnorm_torch",
             "jax triton transformers",
             "import torch, xnorm_torch.compat; assert not torch.cuda.is_initialized();"
-            "assert 'torch._dynamo' not in sys.modules; assert xnorm_torch.rms_norm(torch.ones(4), eps=0).sum() == 4",
+            "assert 'torch._dynamo' not in sys.modules;"
+            "assert xnorm_torch.rms_norm(torch.ones(4), eps=0).sum() == 4",
         ),
         (
             "xnorm_jax",
             "torch flax triton jax_triton",
             "import jax; assert not jax._src.xla_bridge.backends_are_initialized();"
-            "jax.config.update('jax_platforms', 'cpu'); assert xnorm_jax.rms_norm(jax.numpy.ones(4), eps=0).sum() == 4",
+            "jax.config.update('jax_platforms', 'cpu');"
+            "assert xnorm_jax.rms_norm(jax.numpy.ones(4), eps=0).sum() == 4",
         ),
     ],
     ids=["xnorm", "xnorm_torch", "xnorm_jax"],
@@ -45,7 +47,8 @@ def test_importing_needs_little_and_changes_nothing(package, absent, check):
     framework = package.partition("_")[2] or "sys"  # which may set variables of its own
     script = (
         f"import os, sys; sys.modules.update(dict.fromkeys({absent.split()})); import {framework};"
-        f"before = dict(os.environ); import {package}; assert dict(os.environ) == before; {check}; print('ok')"
+        f"before = dict(os.environ); import {package}; assert dict(os.environ) == before;"
+        f"{check}; print('ok')"
     )
     assert python("-c", script) == "ok\n"
 

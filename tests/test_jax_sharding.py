@@ -174,7 +174,8 @@ jax.config.update("jax_mock_gpu_topology", "1x4x1")
 from tests.test_jax_sharding import *
 for types in (AUTO, EXPLICIT):
     mesh, specs = jax.make_mesh((2, 2), ("a", "b"), types), (P("a", None, "b"), P("a", None, "b"), P("b"))
-    arrays = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, s)) for a, s in zip(inputs(2, 4), specs)]
+    shardings = zip(inputs(2, 4), (NamedSharding(mesh, spec) for spec in specs))
+    arrays = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s) for a, s in shardings]
     with jax.set_mesh(mesh):
         text = jax.jit(step(bind(xnorm_jax, "mamba", "auto"))).lower(*arrays).compile().as_text()
     print("triton_kernel_call" in text, "all-reduce" in text, "all-gather" in text)

@@ -36,7 +36,7 @@ class Survey(NamedTuple):
 def choose(
     backend: str, *, gpu: bool, where: str, float64: bool, obstacle: Callable[[], Obstacle | None]
 ) -> str:
-    """Resolve `backend` to "triton", "native" or "interpret". `obstacle` says why a GPU cannot have kernels."""
+    """Resolve to "triton", "native" or "interpret". `obstacle` says why a GPU cannot have kernels."""
     if backend == "native" or (backend == "auto" and (float64 or not gpu)):
         return "native"
     if float64:

@@ -22,7 +22,7 @@ def keep(spec: Spec, arrays: Arrays) -> Arrays:
     """What the backward pass needs of the forward pass's arrays: the inputs and the row statistics."""
     if spec.quant_dtype is not None:
         return {}
-    kept = {
+    kept: Arrays = {
         name: arrays[name]
         for name in ("x", "z", "x_bias", "weight", "bias", "mean", "rstd")
         if name in arrays
@@ -60,7 +60,7 @@ def pull_back(
         }
     else:
         outputs = {}
-    gradients = {name[2:]: gradient for name, gradient in outputs.items()}
+    gradients = {name[2:]: outputs[name] for name, _ in job.outputs if name in outputs}
     if "x" in gradients:
         gradients.setdefault("residual", gradients["x"])
     return gradients

@@ -141,7 +141,7 @@ def _layout(
     def devices(entry: Any) -> int:
         return math.prod(mesh.shape[axis] for axis in _axes([entry]))
 
-    *entries, columns = (*given, *[None] * (len(shape) - len(given)))
+    *entries, columns = list(given) + [None] * (len(shape) - len(given))
     rows = [
         entry if size % devices(entry) == 0 else None for entry, size in zip(entries, shape, strict=False)
     ]
@@ -159,7 +159,7 @@ def _layout(
 
 
 def _rule(job: Job, inputs: Sequence[str], shapes: Mapping[str, Shape]) -> Any:
-    """Tell Shardy which axes are the same, so that shardings propagate through the op as `_layout` has them."""
+    """Tell Shardy which axes are the same, so that shardings pass through as `_layout` has them."""
     from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor
 
     spec = job.spec
@@ -167,7 +167,7 @@ def _rule(job: Job, inputs: Sequence[str], shapes: Mapping[str, Shape]) -> Any:
     units = width // column_unit(spec, width)
     rows = [f"row{axis}" for axis in range(len(leading))]
     whole: dict[str, None] = {}  # factors that must not be split
-    sizes = {}
+    sizes: dict[str, Any] = {}
 
     def kept_whole(size: int) -> str:
         whole[f"whole{size}"] = None

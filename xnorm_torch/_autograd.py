@@ -17,7 +17,7 @@ from xnorm._partition import under_vmap
 from xnorm._spec import Arrays, Job, forward_job
 from xnorm_torch import _op, _private
 from xnorm_torch._arrays import NAMESPACE, all_plain, by_formula, dtype_of, named, needs_grad, with_tensors
-from xnorm_torch._launch import Runner, runner_for
+from xnorm_torch._launch import Runner, runner_for, signature
 
 
 def run(job: Job, backend: str, inputs: Arrays) -> Arrays:
@@ -30,7 +30,7 @@ def run(job: Job, backend: str, inputs: Arrays) -> Arrays:
     elif not all(map(_private.has_memory, inputs.values())):
         return by_formula(job, inputs)
     elif not needs_grad(inputs):
-        arrays = runner_for(job, backend, inputs)(inputs)
+        arrays = runner_for(job, backend, inputs).run(inputs)
         return {name: arrays[name] for name, _ in job.outputs}
     return named(job.names, Transformable.apply(job, backend, tuple(inputs), *with_tensors(inputs).values()))
 
@@ -43,9 +43,10 @@ class Rules:
         self.carriers = _gradients.differentiable_outputs(job)
         self._dtypes = {name: dtype_of(a) for name, a in inputs.items() if name in _gradients.DIFFERENTIABLE}
         self._backward: dict[tuple[bool, ...], tuple[Job, dict[str, str]]] = {}
+        self._last: tuple[Any, Any] = None, None
 
     def record(self, ctx: Any, arrays: Arrays, returned: Sequence[str]) -> None:
-        """Prepare `ctx`. `arrays` has the inputs and outputs, and `returned` names those that autograd gets."""
+        """Prepare `ctx`. `arrays` has the inputs and outputs; autograd gets those named in `returned`."""
         if self.job.backward:
             kept = {name: arrays[name] for name in self.inputs}
         else:
@@ -64,11 +65,11 @@ class Rules:
         return [gradients.get(name) if need else None for name, need in zip(self.inputs, needed, strict=True)]
 
     def push_forward(self, inputs: Arrays, tangents: Arrays) -> Arrays:
-        """The outputs' tangents. Forward mode does not nest, so this transposes reverse mode, which is linear."""
+        """The outputs' tangents, by transposing reverse mode, since forward mode does not nest."""
         if not self.carriers:
             return {}
         outputs, transposed = self._vjp(inputs, list(tangents), self.carriers)
-        _, push = torch.func.vjp(transposed, {name: torch.zeros_like(a) for name, a in outputs.items()})
+        push = torch.func.vjp(transposed, {name: torch.zeros_like(a) for name, a in outputs.items()})[1]
         return push((tangents,))[0]
 
     def _first_order(self, needed: tuple[bool, ...], kept: Arrays, cotangents: Arrays) -> Arrays:
@@ -109,14 +110,28 @@ class Rules:
         return torch.func.vjp(formula, {name: inputs[name] for name in varied})
 
     def _run(self, job: Job, inputs: Arrays) -> Arrays:
-        return run(job, self.backend, inputs)
+        """`run`, with a short cut for a backward pass that is like the last one."""
+        if torch.is_grad_enabled() or _private.watched():
+            return run(job, self.backend, inputs)
+        try:
+            key = job, signature(inputs)
+        except (TypeError, RuntimeError):  # a tensor subclass, or one with no memory
+            return run(job, self.backend, inputs)
+        last_key, runner = self._last
+        if key != last_key:
+            if not all(map(_private.has_memory, inputs.values())):
+                return run(job, self.backend, inputs)
+            runner = runner_for(job, self.backend, inputs)
+            self._last = key, runner
+        return runner.run(inputs)
 
 
 def eager(job: Job, backend: str, inputs: Arrays, runner: Runner) -> Callable[[Arrays], Arrays]:
     """A forward job whose launches are ready, as a function that autograd records."""
     returned = [name for name in job.names if name not in ("mean", "rstd")]
     prepared = Rules(job, backend, inputs), runner, returned
-    return lambda inputs: named(returned, Eager.apply(prepared, *inputs.values()))
+    apply = _private.plain_apply(Eager)
+    return lambda inputs: named(returned, apply(prepared, *inputs.values()))
 
 
 class Eager(torch.autograd.Function):
@@ -125,7 +140,7 @@ class Eager(torch.autograd.Function):
         ctx: Any, prepared: tuple[Rules, Runner, list[str]], *values: Any
     ) -> tuple[torch.Tensor, ...]:
         rules, runner, returned = prepared
-        arrays = runner(named(rules.inputs, values))
+        arrays = runner.run(named(rules.inputs, values))
         rules.record(ctx, arrays, returned)
         return tuple([arrays[name] for name in returned])
 

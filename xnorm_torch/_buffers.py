@@ -33,7 +33,7 @@ def write(job: Job, runner: Runner | None, arrays: Arrays) -> Arrays:
     _check_overlap(inputs, buffers)
     if runner is None:
         return fill(buffers, by_formula(job, inputs))
-    outputs = runner(arrays)
+    outputs = runner.run(arrays)
     torch.autograd.graph.increment_version(list(buffers.values()))
     return outputs
 

@@ -1,4 +1,4 @@
-"""From a public function's arguments to its outputs: check, choose the backend, and take the shortest road."""
+"""From a public function's arguments to its outputs: check, choose the backend, and run."""
 
 from __future__ import annotations
 
@@ -23,27 +23,21 @@ _ready = Recent()
 
 def call(options: Options, arrays: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Arrays]:
     """Run the forward pass. `buffers` are the outputs that the caller owns. None marks an absent array."""
-    return _call(options, gather(arrays, quant), quant, buffers and gather(buffers, None))
-
-
-def _call(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Arrays]:
+    inputs = arrays = gather(arrays, quant)
+    if buffers:
+        buffers = gather(buffers, None)
+        arrays = inputs | buffers
     if _private.watched():
         return _traced(options, inputs, quant, buffers)
 
     # A call like a recent one is one lookup: it was checked, planned and compiled then.
-    arrays = {**inputs, **buffers} if buffers else inputs
     try:
-        key = (
-            options,
-            type(options.group_size),
-            quant and _static(quant),
-            torch.is_grad_enabled(),
-            *signature(arrays),
-        )
+        static = options, type(options.group_size), quant and _static(quant), torch.is_grad_enabled()
+        key = (static, *signature(arrays))
         found = _ready.get(key)
     except (TypeError, RuntimeError):  # a tensor subclass, or something that the checks will refuse
-        found = key = None
-    if key is None:
+        key = ()
+    if not key:
         return _traced(options, inputs, quant, buffers)
     spec, ready = found or _ready.remember(key, _prepare(options, inputs, quant, buffers))
     return spec, ready(arrays)
@@ -83,20 +77,22 @@ _private.constant_when_compiled(_resolve)
 
 def _prepare(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Ready]:
     job, backend = _checked(options, inputs, quant, buffers)
+    if not all(map(_private.has_memory, inputs.values())):
+        backend = "native"
     if backend == "native" or buffers:
         runner = None if backend == "native" else Runner(job, backend, {**inputs, **buffers})
         return job.spec, functools.partial(_buffers.write, job, runner)
     runner = Runner(job, backend, inputs)
-    return job.spec, _autograd.eager(job, backend, inputs, runner) if needs_grad(inputs) else runner
+    return job.spec, _autograd.eager(job, backend, inputs, runner) if needs_grad(inputs) else runner.run
 
 
 def _traced(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arrays) -> tuple[Spec, Arrays]:
-    """The road for compilers, transforms and tensor subclasses. It caches nothing, as sizes may be symbolic."""
+    """For compilers, transforms and tensor subclasses. It caches nothing, as sizes may be symbolic."""
     job, backend = _checked(options, inputs, quant, buffers)
     if any(type(a).__name__ == "DTensor" for a in inputs.values()):
         from xnorm_torch._dtensor import on_shards
 
-        outputs = on_shards(job.spec, inputs, lambda shards: _call(options, shards, quant, {})[1])
+        outputs = on_shards(job.spec, inputs, lambda shards: _traced(options, shards, quant, {})[1])
     elif backend == "native":
         outputs = by_formula(job, inputs)
     else:

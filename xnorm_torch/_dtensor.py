@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from xnorm._partition import splits_width
@@ -53,7 +54,7 @@ def on_shards(spec: Spec, inputs: Arrays, run: Callable[[Arrays], Arrays]) -> Ar
             mesh,
             placements,
             run_check=False,
-            shape=shape,
-            stride=dense_strides(shape),  # type: ignore[arg-type]
+            shape=torch.Size(shape),
+            stride=dense_strides(shape),
         )
     return results

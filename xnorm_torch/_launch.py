@@ -35,16 +35,9 @@ def signature(arrays: Arrays, subclasses: bool = False) -> list[Any]:
     parts: list[Any] = []
     for name, a in arrays.items():
         if type(a) in PLAIN_TENSORS or (subclasses and isinstance(a, torch.Tensor)):
-            parts += (
-                name,
-                a.shape,
-                a.stride(),
-                a.dtype,
-                a.device,
-                a.data_ptr() & 15,
-                a.is_neg(),
-                a.requires_grad,
-            )
+            strides, device = a.is_contiguous() or a.stride(), a.get_device() if a.is_cuda else a.device
+            alignment = (a.data_ptr() or 1) & 15  # a tensor with no memory must not pass for an aligned one
+            parts += name, a.shape, strides, a.dtype, device, alignment, a.is_neg(), a.requires_grad
         elif type(a) is float:
             parts.append(name)
         else:
@@ -54,7 +47,7 @@ def signature(arrays: Arrays, subclasses: bool = False) -> list[Any]:
 
 @functools.cache
 def describe(device: torch.device) -> Device:
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device("hip", facts.gcnArchName.split(":")[0], facts.multi_processor_count, 64 * 1024)
     arch = 10 * facts.major + facts.minor
@@ -92,11 +85,11 @@ class Runner:
         prepare = _interpreted if backend == "interpret" else functools.partial(_compiled, device)
         self._steps = [prepare(launch, plan.arrays, order) for launch in plan.launches]
 
-    def __call__(self, given: Arrays) -> Arrays:
+    def run(self, given: Arrays) -> Arrays:
         """Returns every array of the plan, the outputs among them."""
         if self._index is not None and self._index != _private.current_gpu():
             with torch.cuda.device(self._index):
-                return self(given)
+                return self.run(given)
         arrays = given.copy()
         for name, allocate in self._fresh:
             arrays[name] = allocate()
@@ -134,23 +127,25 @@ def _interpreted(launch: Launch, arrays: dict[str, Operand], order: list[str]) -
 
 
 def _compiled(device: torch.device, launch: Launch, arrays: dict[str, Operand], order: list[str]) -> Step:
-    from xnorm._compile import compile_launch, parameters
+    from xnorm._compile import compile_launch, launcher, parameters
 
-    kernel = compile_launch(launch, arrays, describe(device), device.index)
     with torch.cuda.device(device):
-        start = kernel.run  # loads the kernel onto the device
+        start, prefix = launcher(compile_launch(launch, arrays, describe(device), device.index))
 
     # A launch picks its arguments from what changes between calls, followed by what does not.
     refs = {**launch.reads, **launch.writes}
     strided = {name: (order.index(name), ref.strides) for name, ref in refs.items() if ref.strides}
-    fixed = {"programs": launch.programs, "one": 1, "none": None, "sizes": launch.sizes}
-    fixed.update(function=kernel.function, metadata=kernel.packed_metadata)
+    fixed: dict[Any, Any] = {
+        "programs": launch.programs,
+        "one": 1,
+        "none": None,
+        "sizes": launch.sizes,
+        **dict(enumerate(prefix)),
+    }
     values = [*order, *(f"strided {name}" for name in strided), "stream", *fixed]
-    wanted = ["programs", "one", "one", "stream", "function", "metadata", "none", "none", "none"]  # no hooks
+    wanted = ["programs", "one", "one", "stream", *range(len(prefix))]
     for name in parameters(launch):
-        wanted.append(
-            f"strided {name}" if name in strided else name if name in refs or name in fixed else "none"
-        )
+        wanted.append(f"strided {name}" if name in strided else name if name in refs | fixed else "none")
     pick = operator.itemgetter(*map(values.index, wanted))
     views, constants, index, stream = (
         [*strided.values()],

@@ -44,7 +44,7 @@ def parse(values: Sequence[Any]) -> tuple[Job, str, Arrays]:
 
 def _real(*values: Any) -> list[torch.Tensor]:
     job, backend, inputs = parse(values)
-    arrays = runner_for(job, backend, inputs)(inputs)
+    arrays = runner_for(job, backend, inputs).run(inputs)
     return [arrays[name] for name in job.names]
 
 

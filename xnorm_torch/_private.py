@@ -8,12 +8,10 @@ import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
-# Each does what a public function does, a microsecond or more sooner. A build without CUDA lacks the first two.
+# Each does what a public function does, a microsecond sooner. A build without CUDA lacks the first two.
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # current_stream(index).cuda_stream
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # current_device()
-empty_on_current_gpu: Any = (
-    torch._C._dynamo.guards._empty_strided_cuda
-)  # empty_strided(), as Inductor calls it
+empty_on_current_gpu: Any = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]  # empty_strided()
 
 
 def transforming() -> bool:
@@ -22,13 +20,19 @@ def transforming() -> bool:
 
 
 def watched() -> bool:
-    """Whether a compiler, a transform, a tracer or a dispatch mode is at work, and would miss a direct launch."""
+    """Whether a compiler, transform, tracer or dispatch mode is at work, and would miss a direct launch."""
     return (
         torch.compiler.is_compiling()
-        or transforming()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
     )
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without the wrapper that serves `torch.func`, for when no transform is at work."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def beyond_functions() -> bool:

@@ -64,7 +64,8 @@ def backward(
         d_weight, d_bias = new_weight, new_bias
         mean_dot, mean_total = group_means(dot, total, piece_dot, piece_sum, group, op, tiling)
 
-        # Back through the norm, the first gate and the add. Unless `tiling.lean`, the terms cost nothing here.
+        # Back through the norm, the first gate and the add. Unless `tiling.lean`, the compiler has kept
+        # the terms from above.
         new_x_bias = ()
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, strip, i, tiling)

@@ -71,7 +71,7 @@ def _tile(
     while groups * chunk < threads * vector and ceil_div(count, 2 * groups) * 2 * groups <= 1.15 * count:
         groups *= 2
     rows = max(1, threads * vector // (groups * chunk))
-    while rows * groups * chunk * chunks < min(threads * elements, 12288):
+    while rows * groups * chunk * chunks < min(threads * elements, 8192):
         rows *= 2
     return Tiling(width, group, chunk, chunks, rows, groups, threads // device.warp)
 
@@ -88,7 +88,10 @@ def forward(work: Work, device: Device) -> Tiling | None:
     group = work.group if spec.norm is not None else run or width
     # Chunks and threads set the order of the sums, so the residual has no say in them.
     most_chunks = 3 + spec.centred * (1 if "z" in work.names else 3) + 2 * spec.dynamic_scale
-    elements = 24 if work.input_bytes <= 2 and spec.quant_dtype is None and group > 256 else 16
+    plain = most_chunks == 3 and spec.quant_dtype is None
+    elements = 24 if plain and work.input_bytes <= 2 else 16
+    if plain and group == power_of_two(group) and group <= 4096:
+        most_chunks, elements = 1, 16
     if _vector(group) < 4:  # narrow loads: two rows or more share each load of the weight
         most_chunks, elements = 17 // _vector(group), 32
     chunk, scales = _chunk(group, most_chunks), "groups"
@@ -164,16 +167,19 @@ def backward(work: Work, device: Device) -> Tiling:
         few = _chunk(group, 4 * 8 // _vector(group))
         few = min(few, 512 * _vector(group))
         choices = [tile(few, elements=16), *([tile(few, lean=True), tile(2 * few)] if few <= 1024 else [])]
-    wide = []
-    if group > 4096:  # 512 threads hide the arithmetic better, and 256 lose fewer registers to addresses
-        wide = [tile(n * _vector(group), lean=True) for n in ((512, 256) if group <= 12288 else (256,))]
-        wide = [tiling for tiling in wide if tiling.chunks <= 20]  # more would take too long to compile
-    for tiling in choices + wide:
-        if _registers(work, tiling, device) <= _register_limit(tiling, 1, device):
+    # 512 threads hide the arithmetic better, and 256 lose fewer registers to addresses. More than 20 chunks
+    # would take too long to compile.
+    wide = [
+        tile(n * _vector(group), lean=True) for n in (512, 256) if 4096 < group <= 20 * n * _vector(group)
+    ]
+    # A few registers spilt cost less than a worse tiling, and many still less than a second pass.
+    for tiling, slack in [
+        *((t, 1.0) for t in choices),
+        *((t, 1.07) for t in wide),
+        *((t, 1.2) for t in wide[1:]),
+    ]:
+        if _registers(work, tiling, device) <= slack * _register_limit(tiling, 1, device):
             return _persistent(work, tiling, device)
-    # A few registers spilt cost less than a second pass over the inputs.
-    if wide and _registers(work, wide[-1], device) <= 1.2 * _register_limit(wide[-1], 1, device):
-        return _persistent(work, wide[-1], device)
     chunk = min(2048, power_of_two(group))
     return _persistent(work, Tiling(width, group, chunk, warps=max(1, chunk // 8 // device.warp)), device)
 

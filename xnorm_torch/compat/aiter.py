@@ -38,17 +38,17 @@ def layernorm2d_fwd_with_add(
     x_bias: Tensor | None = None,
 ) -> Tensor:
     """Write the norm of `input + residual_in` and that sum. Gradients flow through both. Returns `out`."""
-    arrays = (input, residual_in, weight, bias)
     options: dict[str, Any] = {"eps": epsilon, "x_bias": x_bias, "out_dtype": out.dtype}
     options["residual_dtype"] = residual_out.dtype
-    buffers = {"out": out, "residual_out": residual_out}
-    tensors = (*arrays, x_bias, out, residual_out)
+    buffers: dict[str, Any] = {"out": out, "residual_out": residual_out}
+    tensors = (input, residual_in, weight, bias, x_bias, out, residual_out)
     if not (torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)):
-        return _functions.add_layer_norm(*arrays, **options, **buffers)[0]
+        return _functions.add_layer_norm(input, residual_in, weight, bias, **options, **buffers)[0]
 
     for name, buffer in buffers.items():
         _checks.check_like(_arrays.TORCH, name, buffer, _checks.Facts(tuple(input.shape), None, input.device))
-    for buffer, result in zip(buffers.values(), _functions.add_layer_norm(*arrays, **options), strict=True):
+    results = _functions.add_layer_norm(input, residual_in, weight, bias, **options)
+    for buffer, result in zip(buffers.values(), results, strict=True):
         if buffer.grad_fn is not None and buffer._base is None:
             buffer.detach_()  # a buffer in its second use must not drag the first one's graph along
         buffer.copy_(result)

@@ -1,0 +1,39 @@
+"""The examples, and the code in the README and the docs, run as they are written."""
+
+import re
+
+import pytest
+
+from tests.test_imports import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The others have tests of their own, beside the features that they show.
+EXAMPLES = ["demo.py", "finetune_patched.py", "fp8_block.py"]
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+def test_a_pages_samples_run_in_order(page, tmp_path):
+    script = tmp_path / "samples.py"
+    script.write_text(
+        f"import os; os.chdir({str(tmp_path)!r})\n" + "\n".join(samples(page)) + "\nprint('done')"
+    )
+    assert python(script).endswith("done\n")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name):
+    report = python(ROOT / "examples" / name)
+    assert report.strip()
+    if name == "demo.py":
+        assert "the same bits from the same inputs: True" in report
+        assert float(re.search(r"trained parameters: (\S+)", report)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
