@@ -3,6 +3,7 @@
 import jax
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import xnorm_jax
 import xnorm_torch
@@ -52,6 +53,9 @@ def test_a_static_scale_comes_back(backend):
     given = torch.full((1, 1), 0.25, dtype=torch.bfloat16, device=x.device)
     q = xnorm_torch.rms_norm(x, quant=Quant("int8", scale=given), backend=backend)
     assert same_bits(q.scale, given.float())
+    changing = given.float()
+    kept = xnorm_torch.rms_norm(x, quant=Quant("int8", scale=changing), backend=backend).scale
+    assert changing.mul_(2) == 0.5 and kept == 0.25
     by_number = xnorm_torch.rms_norm(x, quant=Quant("int8", scale=0.25), scale_out=scale_out, backend=backend)
     assert scale_out == 0.25 and same_bits(by_number.values, q.values)
 
@@ -74,6 +78,14 @@ def test_bad_buffers_are_refused_and_left_alone(backend):
         with pytest.raises(kind, match=message):
             xnorm_torch.add_rms_norm(x, None, **options, backend=backend)
     assert all(map(same_bits, (memory, spare), before))
+
+
+def test_overlaps_are_refused_under_tracers_too():
+    x, out = torch.ones(5, 8), torch.ones(5, 8)
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match="out overlaps x"):
+        xnorm_torch.rms_norm(x[:4], out=x[1:])
+    with pytest.raises(ValueError, match="out overlaps residual_out"):
+        torch.compile(lambda: xnorm_torch.add_rms_norm(x, x, out=out, residual_out=out), backend="eager")()
 
 
 @every_backend

@@ -75,6 +75,13 @@ def test_mamba_without_gate_or_bias_and_past_64_kb(new):
         mamba._layer_norm_bwd(x, x, w, None, 1e-6, mean, w)
 
 
+def test_mambas_backward_in_float64():
+    x, dy = (1e6 + torch.randn(3, 16, dtype=torch.float64)).requires_grad_(), torch.randn(3, 16).double()
+    _, mean, rstd = mamba._layer_norm_fwd(x, None, None, 1e-5)
+    dx = mamba._layer_norm_bwd(dy, x, None, None, 1e-5, mean, rstd)[0]
+    assert (dx - torch.autograd.grad(F.layer_norm(x, (16,)), x, dy)[0]).abs().max() < 1e-6
+
+
 def test_mambas_layer_defaults():
     kinds = (mamba.LayerNorm, mamba.RMSNorm, mamba.LayerNormGated, mamba.RMSNormGated)
     assert [kind(8).norm_before_gate for kind in kinds] == [True, True, True, False]

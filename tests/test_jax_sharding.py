@@ -59,6 +59,16 @@ def test_sharded_inputs(op, spec, types):
     assert not moved or (op, spec) in GATHERED
 
 
+@pytest.mark.parametrize("backend", ["native", "interpret"])
+@pytest.mark.parametrize("op", ["layer_gated", "mamba"])
+@pytest.mark.parametrize("specs", [(P("a"), P("b"), P("a")), (P("a", None, "b"), P(), P())], ids=str)
+def test_explicit_inputs_that_disagree(specs, op, backend):
+    mesh, arrays = make_mesh(EXPLICIT), inputs(2, 4)
+    placed = [jax.device_put(a, NamedSharding(mesh, spec)) for a, spec in zip(arrays, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        run_and_check(bind(xnorm_jax, op, backend), placed, bind(xnorm_jax, op, "native"), arrays)
+
+
 @every_mesh
 def test_with_no_mesh_in_context(types):
     mesh, arrays = make_mesh(types), inputs(2, 4)

@@ -71,6 +71,9 @@ def dtensor_layouts(mesh):
         torch.testing.assert_close(
             [a if a is None else a.full_tensor() for a in got], [*xnorm_torch.swiglu(x, z, quant=quant)]
         )
+    by_columns = Quant("int8", group_size=8, column_major=True)
+    scale = xnorm_torch.rms_norm(distribute_tensor(x[0], mesh, [Shard(0)]), quant=by_columns).scale
+    assert (scale.stride(), scale.to_local().stride()) == ((1, 4), (1, 2))
 
 
 def fsdp(mesh):

@@ -189,7 +189,7 @@ def _check_vectors(facts: dict[str, Facts], width: int, group_size: int | None) 
 
 def _norm_fields(framework: Framework, options: Options, facts: dict[str, Facts]) -> dict[str, Any]:
     activation = check_activation(options.activation)
-    if not isinstance(options.norm_before_gate, (int, Integral)) or options.norm_before_gate not in (0, 1):
+    if not isinstance(options.norm_before_gate, (int, Real)) or options.norm_before_gate not in (0, 1):
         raise TypeError(f"norm_before_gate must be True or False, got {options.norm_before_gate!r}")
     offset = _number("weight_offset", options.weight_offset)
     x = facts["x"]

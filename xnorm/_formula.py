@@ -44,8 +44,7 @@ def run(xp: Namespace, job: Job, inputs: Arrays) -> Arrays:
 
 def forward(xp: Namespace, spec: Spec, inputs: Arrays) -> Arrays:
     """Every output of the forward pass, before its final cast."""
-    dtypes = [spec.out_dtype, spec.residual_dtype, *(xp.dtype(array) for array in inputs.values())]
-    working = "float64" if "float64" in dtypes else "float32"
+    working = _working_dtype(xp, spec, inputs)
     given = {name: xp.cast(array, working) for name, array in inputs.items()}
     if spec.packed:
         width = given["z"].shape[-1] // 2
@@ -66,6 +65,11 @@ def sum_rows(spec: Spec, array: Array) -> Array:
     """Sum over the caller's leading axes, and not over vmap's."""
     axes = tuple(range(spec.batch_axes, array.ndim - 1))
     return array.sum(axes) if axes else array
+
+
+def _working_dtype(xp: Namespace, spec: Spec, inputs: Arrays) -> str:
+    dtypes = [spec.out_dtype, spec.residual_dtype, *(xp.dtype(array) for array in inputs.values())]
+    return "float64" if "float64" in dtypes else "float32"
 
 
 def _normalise(xp: Namespace, spec: Spec, given: Arrays) -> Arrays:
@@ -155,16 +159,16 @@ def _backward(xp: Namespace, job: Job, inputs: Arrays) -> Arrays:
     It works out the row statistics again: the saved ones would hide their part in higher derivatives.
     In the add forms, `x` is the saved `residual_out`, so the add is behind it.
     """
-    spec = replace(job.spec, residual_dtype=None)
+    spec, working = replace(job.spec, residual_dtype=None), _working_dtype(xp, job.spec, inputs)
     primals = {name: inputs[name] for name in ("x", "z", *VECTORS) if name in inputs}
     if spec.norm is not None:  # a GLU rounds to its gate's dtype, which must stay
-        primals = {name: xp.cast(array, "float32") for name, array in primals.items()}
+        primals = {name: xp.cast(array, working) for name, array in primals.items()}
     y, pull_back = xp.vjp(lambda arrays: forward(xp, spec, arrays)["y"], primals)
-    (gradients,) = pull_back(xp.cast(inputs["dy"], "float32"))
+    (gradients,) = pull_back(xp.cast(inputs["dy"], working))
 
     outputs = {"y": y, **{f"d_{name}": gradient for name, gradient in gradients.items()}}
     if "d_residual_out" in inputs:
-        outputs["d_x"] = outputs["d_x"] + xp.cast(inputs["d_residual_out"], "float32")
+        outputs["d_x"] = outputs["d_x"] + xp.cast(inputs["d_residual_out"], working)
     if spec.norm is not None:
         outputs.update(d_residual=outputs["d_x"], d_x_bias=sum_rows(spec, outputs["d_x"]))
     return outputs

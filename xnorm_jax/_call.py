@@ -14,7 +14,7 @@ from xnorm import _backend
 from xnorm._checks import Options, check, gather
 from xnorm._quant import Quant
 from xnorm._spec import SCALARS, Arrays, Spec, lead
-from xnorm_jax import _launch, _transforms
+from xnorm_jax import _launch, _sharding, _transforms
 from xnorm_jax._arrays import JAX, by_formula
 
 
@@ -50,7 +50,7 @@ def _choose_backend(backend: str, spec: Spec, inputs: Arrays) -> str:
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _forward(spec: Spec, backend: str, inputs: Arrays) -> Arrays:
     if backend == "native":
-        outputs = by_formula(_transforms.job_for(spec, for_backward=False), inputs)
+        outputs = by_formula(_transforms.job_for(spec, for_backward=False), _sharding.conform(spec, inputs))
     else:
         outputs = _transforms.forward(spec, backend, inputs)
     if spec.static_scale:

@@ -101,8 +101,9 @@ def by_formula(job: Job, inputs: Arrays) -> Arrays:
     if job.spec.column_major and "scale_out" in outputs:
         axis = job.spec.batch_axes
         outputs["scale_out"] = outputs["scale_out"].movedim(-1, axis).contiguous().movedim(axis, -1)
-    if outputs.get("residual_out") is lead(
-        inputs
-    ):  # nothing was added, but it is still the caller's to change
+    # These two may be inputs themselves, which the caller may yet change.
+    if "static_scale" in outputs:
+        outputs["static_scale"] = outputs["static_scale"].clone()
+    if outputs.get("residual_out") is lead(inputs):
         outputs["residual_out"] = outputs["residual_out"].clone()
     return outputs

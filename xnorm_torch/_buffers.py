@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 
 from xnorm._checks import Facts, buffer_label, check_buffers
 from xnorm._spec import WIDE, Arrays, Job, lead, output_shapes, shapes_of
-from xnorm_torch._arrays import TORCH, by_formula, needs_grad
+from xnorm_torch import _private
+from xnorm_torch._arrays import TORCH, all_plain, by_formula, needs_grad
 from xnorm_torch._launch import Recent, Runner
 
 
@@ -19,6 +21,11 @@ def check(job: Job, inputs: Arrays, buffers: Arrays) -> None:
         return
     shapes, device = output_shapes(job, shapes_of(inputs)), lead(inputs).device
     check_buffers(TORCH, {name: Facts(shapes[name], dtype, device) for name, dtype in job.outputs}, buffers)
+    for (name, buffer), (other, second) in itertools.combinations(buffers.items(), 2):
+        if buffer is second:  # all that a tracer can see of an overlap
+            raise ValueError(f"{buffer_label(name)} overlaps {buffer_label(other)}; expected two buffers")
+    if not torch.compiler.is_compiling() and not _private.transforming() and all_plain(inputs | buffers):
+        _check_overlap(inputs, buffers)
     if needs_grad({**inputs, **buffers}):
         raise ValueError(
             f"{buffer_label(next(iter(buffers)))} is for use without gradients, got a tensor that requires "

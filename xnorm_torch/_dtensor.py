@@ -9,8 +9,8 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from xnorm._partition import splits_width
-from xnorm._plan import dense_strides
-from xnorm._spec import SCALARS, VECTORS, Arrays, Spec, forward_job, lead, output_shapes, row_shape, shapes_of
+from xnorm._plan import dense_strides, fresh_outputs
+from xnorm._spec import SCALARS, VECTORS, Arrays, Spec, forward_job, lead, row_shape, shapes_of
 
 
 def on_shards(spec: Spec, inputs: Arrays, run: Callable[[Arrays], Arrays]) -> Arrays:
@@ -46,15 +46,13 @@ def on_shards(spec: Spec, inputs: Arrays, run: Callable[[Arrays], Arrays]) -> Ar
 
     outputs = run({name: a if isinstance(a, float) else local(name, a) for name, a in spread.items()})
     results = {}
-    for name, shape in output_shapes(forward_job(spec, for_backward=False), shapes).items():
-        shard = outputs[name].contiguous()
-        placements = whole if name in SCALARS else rows
+    for name, (shape, _, strides, _) in fresh_outputs(forward_job(spec, for_backward=False), shapes).items():
         results[name] = DTensor.from_local(
-            shard,
+            outputs[name] if strides else outputs[name].contiguous(),
             mesh,
-            placements,
+            whole if name in SCALARS else rows,
             run_check=False,
             shape=torch.Size(shape),
-            stride=dense_strides(shape),
+            stride=strides or dense_strides(shape),
         )
     return results

@@ -112,7 +112,17 @@ def forward(work: Work, device: Device) -> Tiling | None:
         if 4 * max(tiling.size, target.size) > device.shared_memory:
             return None
         tiling = replace(tiling, regrouped=target)
+    elif spec.dynamic_scale and device.vendor == "cuda" and tiling.warps <= 8 and _holds_little(work, tiling):
+        # These wait at several barriers, so they need many programs per core. Left alone, the assembler
+        # spends registers on loading the weight early, most of all under XLA (84% against 95%).
+        tiling = replace(tiling, registers=min(255, 32 + tiling.size // (tiling.warps * device.warp)))
     return replace(tiling, scales=scales)
+
+
+def _holds_little(work: Work, tiling: Tiling) -> bool:
+    """Whether the forward kernel holds no more than one register per element."""
+    halves = "float32" not in work.wide_inputs.values() and tiling.vector == 8
+    return halves and not work.spec.gate_last and not work.names & {"x_bias", "smooth", "sum_out"}
 
 
 def _registers_to_hold(tiling: Tiling, spec: Spec) -> int:

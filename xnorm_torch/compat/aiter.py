@@ -123,8 +123,8 @@ def _quantised(
     x_bias: Tensor | None,
 ) -> None:
     rows = math.prod(x.shape[:-1])
-    if yscale.numel() != rows:
-        raise ValueError(f"yscale must have shape ({rows},), got {tuple(yscale.shape)}")
+    shape = (*x.shape[:-1], 1) if getattr(yscale, "ndim", 1) == x.ndim > 1 else (rows,)
+    _checks.check_like(_arrays.TORCH, "yscale", yscale, _checks.Facts(shape, "float32", x.device))
     options: dict[str, Any] = {"eps": eps, "x_bias": x_bias, "quant": _quant.Quant(out.dtype, smooth=xscale)}
     options.update(out=out, scale_out=yscale.view(*x.shape[:-1], 1))
     if residual_out is None:
