@@ -69,6 +69,24 @@ def test_no_assembler_may_change_the_bits(case):
         )
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("width", [20, 100, 250, 320, 512, 1100, 3584])
+@pytest.mark.parametrize("norm", ["rms_norm", "layer_norm"])
+def test_the_add_form_sums_in_the_order_of_the_plain_form(norm, width, dtype):
+    """The interpreter cannot show this: it is in how the compiler deals a row's columns to threads."""
+
+    def order(op):
+        case = case_of(op, (64,), width, dtype)
+        launch, kernel = next(compiled(case, DEVICES["sm_90"]))
+        code = kernel.asm["ttgir"]
+        layouts = re.findall(r"\}\) : \(tensor<\S+, (#blocked\d*)>\) ->", code)
+        columns = [re.findall(r"(\d+)\]", re.search(f"{name} = (.*), order", code)[1]) for name in layouts]
+        assert columns
+        return launch.tiling.chunk, columns
+
+    assert order(f"add_{norm}") == order(norm)
+
+
 @pytest.mark.parametrize("backend", ["triton", "auto"])
 @pytest.mark.parametrize("index", [0, 4, 7, 9])
 def test_jax_lowers_the_real_call(index, backend, monkeypatch):

@@ -11,6 +11,12 @@ from xnorm._spec import Arrays, Job, Spec
 DIFFERENTIABLE = ("x", "residual", "z", "x_bias", "weight", "bias")
 
 
+def differentiable_inputs(spec: Spec) -> tuple[str, ...]:
+    if spec.quant_dtype is None:
+        return DIFFERENTIABLE
+    return ("x", "residual", "x_bias") if spec.residual_dtype is not None else ()
+
+
 def differentiable_outputs(job: Job) -> list[str]:
     if job.backward:
         return job.names

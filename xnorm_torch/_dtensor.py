@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from xnorm._gradients import differentiable_inputs
 from xnorm._partition import splits_width
 from xnorm._plan import dense_strides, fresh_outputs
 from xnorm._spec import SCALARS, VECTORS, Arrays, Spec, forward_job, lead, row_shape, shapes_of
@@ -33,6 +34,8 @@ def on_shards(spec: Spec, inputs: Arrays, run: Callable[[Arrays], Arrays]) -> Ar
         rows = [Replicate() if p == columns else p for p in rows]
 
     def local(name: str, tensor: DTensor) -> Any:
+        if name not in differentiable_inputs(spec):  # `to_local` cannot take None for a gradient
+            tensor = tensor.detach()
         if name not in VECTORS and name not in SCALARS:
             return tensor.redistribute(mesh, rows).to_local()
         follows = name in VECTORS and shapes[name] == (width,)

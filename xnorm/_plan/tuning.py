@@ -86,10 +86,11 @@ def forward(work: Work, device: Device) -> Tiling | None:
     # A thread does best with some 64 bytes of loads. Each step that makes the threads wait for one another
     # calls for fewer threads with more each: layer norm to int8 has 64% with 2 chunks, and 82% with 8.
     group = work.group if spec.norm is not None else run or width
-    # Chunks and threads set the order of the sums, so the residual has no say in them.
+    # Chunks and threads set the order of the sums, so the residual has no say in them. With full vectors it
+    # may change the rows; with narrower ones, more rows would have the compiler deal the columns anew.
     most_chunks = 3 + spec.centred * (1 if "z" in work.names else 3) + 2 * spec.dynamic_scale
     plain = most_chunks == 3 and spec.quant_dtype is None
-    elements = 24 if plain and work.input_bytes <= 2 else 16
+    elements = 24 if plain and work.input_bytes <= 2 and _vector(group) == 8 else 16
     if plain and group == power_of_two(group) and group <= 4096:
         most_chunks, elements = 1, 16
     if _vector(group) < 4:  # narrow loads: two rows or more share each load of the weight
