@@ -33,7 +33,7 @@ def on_shards(spec: Spec, inputs: Arrays, run: Callable[[Arrays], Arrays]) -> Ar
     if not splits_width(spec, width, shards):
         rows = [Replicate() if p == columns else p for p in rows]
 
-    def local(name: str, tensor: DTensor) -> Any:
+    def local(name: str, tensor: Any) -> Any:
         if name not in differentiable_inputs(spec):  # `to_local` cannot take None for a gradient
             tensor = tensor.detach()
         if name not in VECTORS and name not in SCALARS:
