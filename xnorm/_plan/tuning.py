@@ -113,9 +113,10 @@ def forward(work: Work, device: Device) -> Tiling | None:
         if 4 * max(tiling.size, target.size) > device.shared_memory:
             return None
         tiling = replace(tiling, regrouped=target)
-    elif spec.dynamic_scale and device.vendor == "cuda" and tiling.warps <= 8 and _holds_little(work, tiling):
+    elif spec.dynamic_scale and device.arch == 90 and tiling.warps <= 8 and _holds_little(work, tiling):
         # These wait at several barriers, so they need many programs per core. Left alone, the assembler
-        # spends registers on loading the weight early, most of all under XLA (84% against 95%).
+        # spends registers on loading the weight early, most of all under XLA (84% against 95%). The limit
+        # is fitted to Hopper: on sm_100 it would spill.
         tiling = replace(tiling, registers=min(255, 32 + tiling.size // (tiling.warps * device.warp)))
     return replace(tiling, scales=scales)
 
