@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xnorm._spec import LEAST_AMAX, VECTORS, Arrays, Job, Spec
+from xnorm._spec import LEAST_AMAX, VECTORS, Arrays, Job, Spec, working_dtype
 
 Array = Any
 
@@ -44,7 +44,7 @@ def run(xp: Namespace, job: Job, inputs: Arrays) -> Arrays:
 
 def forward(xp: Namespace, spec: Spec, inputs: Arrays) -> Arrays:
     """Every output of the forward pass, before its final cast."""
-    working = _working_dtype(xp, spec, inputs)
+    working = working_dtype(spec, map(xp.dtype, inputs.values()))
     given = {name: xp.cast(array, working) for name, array in inputs.items()}
     if spec.packed:
         width = given["z"].shape[-1] // 2
@@ -65,11 +65,6 @@ def sum_rows(spec: Spec, array: Array) -> Array:
     """Sum over the caller's leading axes, and not over vmap's."""
     axes = tuple(range(spec.batch_axes, array.ndim - 1))
     return array.sum(axes) if axes else array
-
-
-def _working_dtype(xp: Namespace, spec: Spec, inputs: Arrays) -> str:
-    dtypes = [spec.out_dtype, spec.residual_dtype, *(xp.dtype(array) for array in inputs.values())]
-    return "float64" if "float64" in dtypes else "float32"
 
 
 def _normalise(xp: Namespace, spec: Spec, given: Arrays) -> Arrays:
@@ -159,7 +154,8 @@ def _backward(xp: Namespace, job: Job, inputs: Arrays) -> Arrays:
     It works out the row statistics again: the saved ones would hide their part in higher derivatives.
     In the add forms, `x` is the saved `residual_out`, so the add is behind it.
     """
-    spec, working = replace(job.spec, residual_dtype=None), _working_dtype(xp, job.spec, inputs)
+    spec = replace(job.spec, residual_dtype=None)
+    working = working_dtype(job.spec, map(xp.dtype, inputs.values()))
     primals = {name: inputs[name] for name in ("x", "z", *VECTORS) if name in inputs}
     if spec.norm is not None:  # a GLU rounds to its gate's dtype, which must stay
         primals = {name: xp.cast(array, working) for name, array in primals.items()}

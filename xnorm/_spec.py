@@ -6,7 +6,7 @@ A GLU is the pipeline with no norm, `up` as `x` and `gate` as `z`. Arrays travel
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,6 +94,11 @@ def forward_job(spec: Spec, *, for_backward: bool) -> Job:
     if spec.with_sum:
         outputs.append(("sum_out", "float32"))
     return Job(spec, tuple(outputs))
+
+
+def working_dtype(spec: Spec, input_dtypes: Iterable[str]) -> str:
+    """What a call computes in: fp32, unless any of its arrays is float64."""
+    return "float64" if "float64" in (spec.out_dtype, spec.residual_dtype, *input_dtypes) else "float32"
 
 
 def lead(inputs: Arrays) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from xnorm import _backend
 from xnorm._checks import Options, check, gather
 from xnorm._quant import Quant
-from xnorm._spec import SCALARS, Arrays, Spec, lead
+from xnorm._spec import SCALARS, Arrays, Spec, lead, working_dtype
 from xnorm_jax import _launch, _sharding, _transforms
 from xnorm_jax._arrays import JAX, by_formula
 
@@ -36,7 +36,7 @@ def _as_array(name: str, value: Any) -> Any:
 def _choose_backend(backend: str, spec: Spec, inputs: Arrays) -> str:
     x = lead(inputs)
     on_cpu = not isinstance(x, jax.core.Tracer) and x.committed and next(iter(x.devices())).platform == "cpu"
-    float64 = "float64" in (spec.out_dtype, spec.residual_dtype, *(str(a.dtype) for a in inputs.values()))
+    float64 = working_dtype(spec, [str(a.dtype) for a in inputs.values()]) == "float64"
     chosen = _backend.choose(
         backend,
         gpu=not on_cpu and _launch.gpu() is not None,

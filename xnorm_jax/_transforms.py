@@ -30,7 +30,7 @@ def forward(spec: Spec, backend: str, inputs: Arrays) -> Arrays:
     carriers = _gradients.differentiable_outputs(job)
     inputs = {
         name: _reverse_only_p.bind(array)
-        if carriers and name in _gradients.DIFFERENTIABLE
+        if name in _gradients.differentiable_inputs(spec)
         else jax.lax.stop_gradient(array)
         for name, array in _sharding.conform(spec, inputs).items()
     }

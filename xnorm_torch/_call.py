@@ -11,9 +11,9 @@ import torch
 from xnorm import _backend
 from xnorm._checks import Options, check, gather
 from xnorm._quant import Quant
-from xnorm._spec import Arrays, Job, Spec, forward_job, lead
+from xnorm._spec import Arrays, Job, Spec, forward_job, lead, working_dtype
 from xnorm_torch import _autograd, _buffers, _private
-from xnorm_torch._arrays import TORCH, all_plain, by_formula, needs_grad
+from xnorm_torch._arrays import TORCH, all_plain, by_formula, dtype_of, needs_grad
 from xnorm_torch._launch import Recent, Runner, runner_for, signature
 
 Ready = Callable[[Arrays], Arrays]  # from the inputs and buffers to at least the outputs
@@ -61,10 +61,8 @@ def choose_backend(backend: str, spec: Spec, inputs: Arrays) -> str:
         return "native"
     if backend == "interpret" and device.type != "cpu":
         raise _backend.Unavailable(f"backend='interpret' needs arrays on the CPU, got arrays on {device}")
-    float64 = "float64" in (spec.out_dtype, spec.residual_dtype) or any(
-        not isinstance(a, float) and a.dtype == torch.float64 for a in inputs.values()
-    )
-    return _resolve(backend, device.type, float64)
+    dtypes = [dtype_of(a) for a in inputs.values() if not isinstance(a, float)]
+    return _resolve(backend, device.type, working_dtype(spec, dtypes) == "float64")
 
 
 def _resolve(backend: str, where: str, float64: bool) -> str:
