@@ -166,6 +166,20 @@ def test_random_numbers_are_refused_under_grad_only():
     assert_close(jax.grad(lambda x: wrap_torch(dropout.eval())(x).sum())(x), x)
 
 
+def test_random_numbers_are_refused_with_out_type_too():
+    def unused_draw(x):
+        torch.rand(1, device=x.device)
+        return 2 * x
+
+    def gradient(fn):
+        return jax.grad(lambda x: wrap_torch(fn, jax.ShapeDtypeStruct(x.shape, x.dtype))(x).sum())(x)
+
+    x = jnp.ones(64)
+    assert_close(gradient(unused_draw), 2 * x)
+    with pytest.raises(Exception, match="draws random numbers"):
+        gradient(torch.nn.Dropout(0.5)).block_until_ready()
+
+
 def test_attention_without_dropout_is_not_random():
     attention = wrap_torch(lambda v: F.scaled_dot_product_attention(v * 0, v * 0, v).sum())
     assert_close(jax.grad(attention)(normal(1, 1, 2, 8)), jnp.ones((1, 1, 2, 8)))

@@ -11,7 +11,7 @@ import torch
 
 from xnorm._interop import Bridge, trees
 from xnorm._interop.handover import each
-from xnorm_jax._bridge.introspection import run_on_meta, was_written
+from xnorm_jax._bridge.introspection import generator_state, run_on_meta, was_written
 
 
 class Call:
@@ -56,8 +56,12 @@ class Call:
     ) -> list[torch.Tensor | None]:
         """The `wanted` inputs' gradients, from running `fn` again."""
         leaves = [x.requires_grad_() for x in compress(inputs, wanted)]
+        state = generator_state(inputs)
         with torch.enable_grad():
             outputs = self.forward(*inputs)
+        # Shape inference may not have run. Another thread can move a generator too, hence the second look.
+        if generator_state(inputs) != state and not all(map(_equal, outputs, self.forward(*inputs))):
+            raise not_repeatable("from PyTorch's default generator")
         # For complex numbers, one framework's gradient is the conjugate of the other's.
         used = [
             (y, g.conj()) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
@@ -104,6 +108,17 @@ class Call:
 
 class _WriteToArgument(ValueError):
     pass
+
+
+def not_repeatable(draw: str) -> ValueError:
+    return ValueError(
+        f"fn draws random numbers ({draw}), so running it again for the gradient would give a wrong one. "
+        "Pass the noise or mask as an argument, or call .eval() on the module"
+    )
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _declared(out_type: Any) -> tuple[list[Any], trees.Skeleton]:

@@ -14,7 +14,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from xnorm._interop import Bridge, trees
-from xnorm_jax._bridge.call import Call
+from xnorm_jax._bridge.call import Call, not_repeatable
 from xnorm_jax._bridge.callback import call_torch, varying_like
 
 
@@ -62,10 +62,7 @@ def _differentiable(call: Call) -> Callable[..., list[jax.Array]]:
 
     def op_bwd(residuals: tuple[list[Any], list[Any]], cotangents: list[Any]) -> tuple[Any, ...]:
         if call.random_op:
-            raise ValueError(
-                f"fn draws random numbers ({call.random_op}), so running it again for the gradient would "
-                "give a wrong one. Pass the noise or mask as an argument, or call .eval() on the module"
-            )
+            raise not_repeatable(call.random_op)
         varied, fixed = residuals
         inputs = [y if x is None else x for x, y in zip(varied, fixed, strict=True)]
         wanted = [x is not None and _is_inexact(x) for x in varied]

@@ -6,7 +6,7 @@ composite functions, such as attention's dropout, and only `Tensor._version` cou
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -22,6 +22,14 @@ def run_on_meta(run: Callable[[], Any]) -> tuple[Any, str | None]:
     random = _RandomOps()
     with torch.inference_mode(False), torch.no_grad(), torch.device("meta"), _OnMeta(), random:
         return run(), random.seen
+
+
+def generator_state(tensors: Iterable[torch.Tensor]) -> list[bytes]:
+    """The state of PyTorch's default generators, on the CPU and on these tensors' GPUs."""
+    gpus = sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
+    return [
+        state.numpy().tobytes() for state in (torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus))
+    ]
 
 
 def was_written(tensor: torch.Tensor) -> bool:
