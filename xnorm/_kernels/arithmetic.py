@@ -29,7 +29,7 @@ LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.
 @triton.jit
 def widen(values, tiling: tl.constexpr, again: tl.constexpr = False):
     """To fp32. With `again`, what follows is worked out afresh, rather than kept in registers."""
-    pairs: tl.constexpr = tiling.ptx and tiling.vector > 1
+    pairs: tl.constexpr = tiling.ptx and (tiling.vector > 1 or tiling.lean)
     if pairs and values.dtype == tl.bfloat16:
         code: tl.constexpr = WIDEN_AGAIN if again else WIDEN
         wide = tl.inline_asm_elementwise(code, "=r,=r,r", [values], tl.float32, not tiling.lean, 2)

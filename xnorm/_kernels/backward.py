@@ -2,7 +2,8 @@
 
 With `n` the normalised row and `dn` its gradient, `dh = rstd * (dn - n * mean(dn * n) - mean(dn))`; the
 last term belongs to layer norm alone. Programs are persistent: each walks down a strip of rows and keeps
-its share of the vectors' gradients in registers. `sum_partials` then adds the shares in a fixed order.
+its share of the vectors' gradients in registers. `sum_partials` then adds the shares in a fixed order,
+unless there is only one.
 
 A group too wide for one program is split into pieces, and takes two launches: the first (`measure`)
 leaves each piece's part of the two means, and the second (`write`) does the rest.
@@ -33,35 +34,44 @@ class Terms(NamedTuple):
 @triton.jit
 def backward(
     dy, d_residual_out, x, z, x_bias, weight, bias, mean, rstd, piece_dot, piece_sum,
-    d_x, d_residual, d_z, y, partial_x_bias, partial_weight, partial_bias,
+    d_x, d_residual, d_z, y, partial_x_bias, partial_weight, partial_bias, d_x_bias, d_weight, d_bias,
     sizes, op: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tile.place(sizes, tiling)
     zeros = tl.zeros((tiling.rows, tiling.groups, tiling.chunk), tl.float32)
-    d_x_bias, d_weight, d_bias = (zeros,) * tiling.chunks, (zeros,) * tiling.chunks, (zeros,) * tiling.chunks
-    vectors = read_vectors(x_bias, weight, bias, at, tiling)
+    nothing = (zeros,) * tiling.chunks
+    x_bias_sums, weight_sums, bias_sums = nothing, nothing, nothing
+    x_biases = tile.read_vector_chunks(x_bias, at, tiling.width, tiling)
+    weights = tile.read_vector_chunks(weight, at, tiling.weight_length, tiling)
+    biases = tile.read_vector_chunks(bias, at, tiling.bias_length, tiling)
 
     for strip in tl.range(at.strip, tl.cdiv(at.rows, tiling.rows), at.strips, num_stages=tiling.stages):
         group = tile.groups(at, strip, tiling)
         centre = tile.load_statistic(mean, group, tiling.row_groups)
         inverse = tile.load_statistic(rstd, group, tiling.row_groups)
-        rows = read_rows(dy, d_residual_out, x, z, at, strip, tiling)
+        chunks, d_sums = (), ()
+        for i in tl.static_range(tiling.chunks):
+            lanes = tile.chunk(at, strip, i, tiling)
+            dy_i, d_sum = tile.read(dy, lanes, tiling), tile.read(d_residual_out, lanes, tiling)
+            x_i, z_i = tile.read(x, lanes, tiling), tile.read(z, lanes, tiling)
+            chunks += ((dy_i, x_i, z_i, x_biases[i], weights[i], biases[i]),)
+            d_sums += (d_sum,)
         if tiling.prefetch:
-            prefetch_next(dy, d_residual_out, x, z, at, strip + at.strips, tiling)
+            prefetch(dy, d_residual_out, x, z, mean, rstd, at, strip + at.strips, tiling)
 
         # Back through the last gate and the scale, and the two sums over the group.
         dot, total, new_weight, new_bias = zeros, zeros, (), ()
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, strip, i, tiling)
-            t = terms(rows[i], vectors[i], x_bias, weight, bias, centre, inverse, op, tiling, False)
+            t = terms(chunks[i], x_bias, weight, bias, centre, inverse, op, tiling, False)
             dot = t.d_normal * t.normal if i == 0 else tl.fma(t.d_normal, t.normal, dot)
             total = t.d_normal if i == 0 else total + t.d_normal
-            new_weight += (tl.fma(t.d_scaled, t.normal, d_weight[i]),)
-            new_bias += (d_bias[i] + t.d_scaled,)
+            new_weight += (tl.fma(t.d_scaled, t.normal, weight_sums[i]),)
+            new_bias += (bias_sums[i] + t.d_scaled,)
             tile.store(y, t.y, lanes, tiling)
             if op.gate_last:
                 tile.store(d_z, t.dy * t.gate_slope, lanes, tiling)
-        d_weight, d_bias = new_weight, new_bias
+        weight_sums, bias_sums = new_weight, new_bias
         mean_dot, mean_total = group_means(dot, total, piece_dot, piece_sum, group, op, tiling)
 
         # Back through the norm, the first gate and the add. Unless `tiling.lean`, the compiler has kept
@@ -69,7 +79,7 @@ def backward(
         new_x_bias = ()
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, strip, i, tiling)
-            t = terms(rows[i], vectors[i], x_bias, weight, bias, centre, inverse, op, tiling, tiling.lean)
+            t = terms(chunks[i], x_bias, weight, bias, centre, inverse, op, tiling, tiling.lean)
             dh = tl.fma(t.normal, -mean_dot, t.d_normal)
             if op.centred:
                 dh -= mean_total
@@ -78,77 +88,50 @@ def backward(
                 tile.store(d_z, dh * t.gate_slope, lanes, tiling)
                 dh *= t.gate
             if d_residual_out is not None:
-                dh += widen(rows[i][1], tiling)
+                dh += widen(d_sums[i], tiling)
             tile.store(d_x, dh, lanes, tiling)
             tile.store(d_residual, dh, lanes, tiling)
-            new_x_bias += (d_x_bias[i] + dh,)
-        d_x_bias = new_x_bias
+            new_x_bias += (x_bias_sums[i] + dh,)
+        x_bias_sums = new_x_bias
 
-    store_partial(partial_x_bias, d_x_bias, at, tiling)
-    store_partial(partial_weight, d_weight, at, tiling)
-    store_partial(partial_bias, d_bias, at, tiling)
-
-
-@triton.jit
-def read_rows(dy, d_residual_out, x, z, at: Place, strip, tiling: tl.constexpr):
-    """Each chunk of the four wide inputs, in their own dtypes."""
-    chunks = ()
-    for i in tl.static_range(tiling.chunks):
-        lanes = tile.chunk(at, strip, i, tiling)
-        incoming = (tile.read(dy, lanes, tiling), tile.read(d_residual_out, lanes, tiling))
-        chunks += (incoming + (tile.read(x, lanes, tiling), tile.read(z, lanes, tiling)),)  # noqa: RUF005
-    return chunks
+    store_share(x_bias_sums, partial_x_bias, d_x_bias, at, tiling)
+    store_share(weight_sums, partial_weight, d_weight, at, tiling)
+    store_share(bias_sums, partial_bias, d_bias, at, tiling)
 
 
 @triton.jit
-def read_vectors(x_bias, weight, bias, at: Place, tiling: tl.constexpr):
-    """Each chunk of the three vectors, in their own dtypes."""
-    chunks = ()
-    for i in tl.static_range(tiling.chunks):
-        lanes = tile.chunk(at, at.strip, i, tiling)
-        first = tile.read_vector(x_bias, lanes, tiling.width, tiling)
-        scale = tile.read_vector(weight, lanes, tiling.weight_length, tiling)
-        chunks += ((first, scale, tile.read_vector(bias, lanes, tiling.bias_length, tiling)),)
-    return chunks
-
-
-@triton.jit
-def prefetch_next(dy, d_residual_out, x, z, at: Place, strip, tiling: tl.constexpr) -> None:
-    group = tile.groups(at, strip, tiling)
-    within = tl.arange(0, tiling.prefetch_lanes)[None, None, :] * tiling.prefetch
-    inside = (within < tiling.chunks * tiling.chunk) & (
-        at.piece * tiling.chunks * tiling.chunk + within < tiling.group
-    )
-    column = group.column * tiling.group + at.piece * tiling.chunks * tiling.chunk + within
-    lanes = tile.lanes(at, strip, column, group.in_row & inside, tiling)
-    tile.prefetch(dy, lanes, tiling)
-    tile.prefetch(d_residual_out, lanes, tiling)
-    tile.prefetch(x, lanes, tiling)
-    tile.prefetch(z, lanes, tiling)
+def prefetch(dy, d_residual_out, x, z, mean, rstd, at: Place, strip, tiling: tl.constexpr) -> None:
+    tile.prefetch(dy, at, strip, tiling)
+    tile.prefetch(d_residual_out, at, strip, tiling)
+    tile.prefetch(x, at, strip, tiling)
+    tile.prefetch(z, at, strip, tiling)
+    tile.prefetch_statistic(mean, at, strip, tiling)
+    tile.prefetch_statistic(rstd, at, strip, tiling)
 
 
 @triton.jit
 def terms(
-    row, vector, x_bias, weight, bias, mean, rstd,
-    op: tl.constexpr, tiling: tl.constexpr, again: tl.constexpr,
-) -> Terms:  # fmt: skip
-    dy, h = widen(row[0], tiling, again), widen(row[2], tiling, again)
+    chunk, x_bias, weight, bias, mean, rstd, op: tl.constexpr, tiling: tl.constexpr, again: tl.constexpr
+) -> Terms:
+    """`chunk` has the inputs as they were read. Of the three arrays, it only matters which are there."""
+    dy, x, z, x_b, w, b = chunk
+    dy, h = widen(dy, tiling, again), widen(x, tiling, again)
     if x_bias is not None:
-        h += widen(vector[0], tiling, again)
+        h += widen(x_b, tiling, again)
     gate, slope = h, h
     if op.activation is not None:
-        gate, slope = steps.activate(row[3], op, tiling, again)
+        gate, slope = steps.activate(z, op, tiling, again)
     if op.gate_first:
         h, slope = h * gate, h * slope
 
     normal = steps.normalise(h, mean, rstd, op)
-    w = 1.0 if weight is None else steps.offset(widen(vector[1], tiling, again), op)
-    y, d_scaled = normal * w, dy
+    scale = 1.0 if weight is None else steps.offset(widen(w, tiling, again), op)
+    y, d_scaled = normal * scale, dy
     if bias is not None:
-        y = tl.fma(normal, w, widen(vector[2], tiling))
+        y = tl.fma(normal, scale, widen(b, tiling))
     if op.gate_last:
         y, slope, d_scaled = y * gate, y * slope, dy * gate
-    return Terms(normal, y, gate, slope, dy, d_scaled, d_scaled * w)
+    return Terms(normal, y, gate, slope, dy, d_scaled, d_scaled * scale)
 
 
 @triton.jit
@@ -159,7 +142,8 @@ def group_means(dot, total, piece_dot, piece_sum, group: Lanes, op: tl.constexpr
         pieces = tile.pieces(group, tl.arange(0, tiling.piece_lanes)[None, None, :], tiling)
         dot = tile.load_statistic(piece_dot, pieces, per_row)
         total = tile.load_statistic(piece_sum, pieces, per_row)
-    if op.centred:
+        dot, total = tl.sum(dot), tl.sum(total)  # such a tile has one group, and a scalar needs no layout
+    elif op.centred:
         dot, total = sum_both(dot, total)
     else:
         dot = tl.sum(dot, 2, keep_dims=True)
@@ -171,13 +155,25 @@ def group_means(dot, total, piece_dot, piece_sum, group: Lanes, op: tl.constexpr
 
 
 @triton.jit
-def store_partial(partial, chunks, at: Place, tiling: tl.constexpr) -> None:
-    """Leave this program's share of a vector's gradient in `partial`, which is `[batch, strips, width]`."""
-    if partial is not None:
-        start = partial + (at.batch * at.strips + at.strip) * tiling.width
+def store_share(sums, partial, gradient, at: Place, tiling: tl.constexpr) -> None:
+    """Leave this program's share of a vector's gradient in `partial`, which is `[batch, strips, width]`.
+
+    If there is no other share, and `gradient` is given, that is where it goes.
+    """
+    if gradient is None or at.strips > 1:
+        store_sums(sums, partial, at, tiling)
+    else:
+        store_sums(sums, gradient, at, tiling)
+
+
+@triton.jit
+def store_sums(sums, array, at: Place, tiling: tl.constexpr) -> None:
+    if array is not None:
+        start = array + (at.batch * at.strips + at.strip) * tiling.width
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, at.strip, i, tiling)
-            tl.store(start + lanes.column, tl.sum(chunks[i], 0, keep_dims=True), lanes.in_row)
+            share = tl.sum(sums[i], 0, keep_dims=True).to(array.dtype.element_ty)
+            tl.store(tile.along(start, lanes), share, lanes.in_row)
 
 
 @triton.jit

@@ -26,6 +26,10 @@ def forward(
         lanes = tile.chunk(at, at.strip, i, tiling)
         sums += (steps.add(values, x_bias, residual, lanes, op, tiling),)
         gate += (tile.read(gates, lanes, tiling),)
+    if tiling.early:
+        affines = ()
+        for i in tl.static_range(tiling.chunks):
+            affines += (steps.read_affine(weight, bias, tile.chunk(at, at.strip, i, tiling), tiling),)
     h = ()
     for i in tl.static_range(tiling.chunks):
         tile.store(residual_out, sums[i], tile.chunk(at, at.strip, i, tiling), tiling)
@@ -42,8 +46,9 @@ def forward(
         lanes = tile.chunk(at, at.strip, i, tiling)
         v = h[i]
         if op.norm is not None:
+            affine = affines[i] if tiling.early else steps.read_affine(weight, bias, lanes, tiling)
             v = steps.normalise(v, centre, inverse, op)
-            v = steps.scale_and_shift(v, weight, bias, lanes, op, tiling)
+            v = steps.scale_and_shift(v, affine, weight, bias, op, tiling)
         v = steps.gate_last(v, gate[i], op, tiling)
         if op.quant_dtype is None:
             tile.store(y, v, lanes, tiling)

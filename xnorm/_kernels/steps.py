@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from xnorm._kernels.arithmetic import LOG2_E, average, normal_cdf, rounded, sigmoid, widen
-from xnorm._kernels.tile import Lanes, load, load_vector
+from xnorm._kernels.tile import Lanes, load, load_vector, read_vector
 
 NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2π)
 # The tanh form of GELU is z * sigmoid(LINEAR * z + CUBIC * z³).
@@ -83,10 +83,16 @@ def offset(weight, op: tl.constexpr):
 
 
 @triton.jit
-def scale_and_shift(y, weight, bias, at: Lanes, op: tl.constexpr, tiling: tl.constexpr):
-    """`y * (weight + weight_offset) + bias`."""
-    w = offset(load_vector(weight, at, tiling.weight_length, tiling), op)
-    b = load_vector(bias, at, tiling.bias_length, tiling)
+def read_affine(weight, bias, at: Lanes, tiling: tl.constexpr):
+    """A chunk of the weight and of the bias, in their own dtypes."""
+    w = read_vector(weight, at, tiling.weight_length, tiling)
+    return w, read_vector(bias, at, tiling.bias_length, tiling)
+
+
+@triton.jit
+def scale_and_shift(y, affine, weight, bias, op: tl.constexpr, tiling: tl.constexpr):
+    """`y * (weight + weight_offset) + bias`, given their chunks in `affine`."""
+    w, b = offset(widen(affine[0], tiling), op), widen(affine[1], tiling)
     if weight is not None:
         y = y * w if bias is None else tl.fma(y, w, b)
     elif bias is not None:

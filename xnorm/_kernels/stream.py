@@ -122,7 +122,7 @@ def produce(inputs, moments, at: Place, index, op: tl.constexpr, tiling: tl.cons
         else:
             mean, rstd = look_up(moments[0], lanes, op, tiling), look_up(moments[1], lanes, op, tiling)
         y = steps.normalise(y, mean, rstd, op)
-        y = steps.scale_and_shift(y, weight, bias, lanes, op, tiling)
+        y = steps.scale_and_shift(y, steps.read_affine(weight, bias, lanes, tiling), weight, bias, op, tiling)
     y = steps.gate_last(y, gate, op, tiling)
     return h, y, quantise.condition(y, smooth, low, high, lanes, op, tiling)
 
@@ -134,7 +134,7 @@ def look_up(statistic, at: Lanes, op: tl.constexpr, tiling: tl.constexpr):
     if size == tiling.width:
         where = quantise.one_per_row(at.place, 0, tiling)
     else:
-        where = Lanes(at.place, at.row, at.column // size, at.in_row, at.mask)
+        where = Lanes(at.place, at.row, at.column // size, at.in_row, at.mask, at.shift)
     return tile.load_statistic(statistic, where, tiling.width // size)
 
 

@@ -19,6 +19,8 @@ import triton.language as tl
 
 from xnorm._kernels.arithmetic import widen
 
+PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
+
 
 class Place(NamedTuple):
     """A program's part of the grid."""
@@ -39,6 +41,7 @@ class Lanes(NamedTuple):
     column: tl.tensor
     in_row: tl.tensor  # whether the column exists
     mask: tl.tensor  # whether the row does too
+    shift: tl.tensor  # how far these columns lie from those of the tile's first chunk
 
 
 @triton.jit
@@ -58,9 +61,10 @@ def place(sizes, tiling: tl.constexpr) -> Place:
 
 
 @triton.jit
-def lanes(at: Place, strip, column, in_row, tiling: tl.constexpr) -> Lanes:
+def lanes(at: Place, strip, column, in_row, tiling: tl.constexpr, shift=0) -> Lanes:
     row = strip * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
-    return Lanes(at, row, column, in_row, in_row if tiling.rows == 1 else in_row & (row < at.rows))
+    mask = in_row if tiling.rows == 1 else in_row & (row < at.rows)
+    return Lanes(at, row, column, in_row, mask, tl.cast(shift, tl.int32))
 
 
 @triton.jit
@@ -77,11 +81,14 @@ def groups(at: Place, strip, tiling: tl.constexpr) -> Lanes:
 def chunk(at: Place, strip, index, tiling: tl.constexpr) -> Lanes:
     """The lanes of the tile's `index`-th chunk of columns."""
     group = groups(at, strip, tiling)
-    within = (at.piece * tiling.chunks + index) * tiling.chunk + tl.arange(0, tiling.chunk)[None, None, :]
+    columns = tl.arange(0, tiling.chunk)
+    if tiling.vector < 8:  # hide that the weight is better aligned than the rows, or it sets the layout
+        columns = tl.multiple_of(columns, tiling.vector)
+    within = (at.piece * tiling.chunks + index) * tiling.chunk + columns[None, None, :]
     in_row = group.in_row
     if tiling.spare_columns:
         in_row = in_row & (within < tiling.group)
-    return lanes(at, strip, group.column * tiling.group + within, in_row, tiling)
+    return lanes(at, strip, group.column * tiling.group + within, in_row, tiling, index * tiling.chunk)
 
 
 @triton.jit
@@ -89,7 +96,7 @@ def pieces(group: Lanes, index, tiling: tl.constexpr) -> Lanes:
     """Where the groups' `index`-th pieces leave their partial results."""
     exists = index < tiling.pieces
     column = group.column * tiling.pieces + index
-    return Lanes(group.place, group.row, column, group.in_row & exists, group.mask & exists)
+    return Lanes(group.place, group.row, column, group.in_row & exists, group.mask & exists, group.shift)
 
 
 @triton.jit
@@ -110,12 +117,18 @@ def row_offset(strides, at: Lanes):
 
 
 @triton.jit
+def along(start, at: Lanes):
+    """`start + at.column`. In two steps, all chunks share one address; in one, each takes two registers."""
+    return start + (at.column - at.shift) + at.shift
+
+
+@triton.jit
 def address(array, at: Lanes, tiling: tl.constexpr):
     if isinstance(array, tl.tuple):
         start = array[0] + row_offset(array[1], at) * tiling.unit
     else:
         start = array + (at.place.batch * at.place.rows + at.row) * tiling.width
-    return start + at.column
+    return along(start, at)
 
 
 @triton.jit
@@ -164,11 +177,19 @@ def read_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
             pointers = vector[0] + at.place.batch * vector[1] * tiling.unit
         else:
             pointers = vector
-        pointers += at.column if length == tiling.width else at.column % length
+        pointers = along(pointers, at) if length == tiling.width else pointers + at.column % length
         if tiling.threads_span_rows:  # each thread loads its own, with no exchange through shared memory
             pointers = tl.broadcast_to(pointers, (tiling.rows, tiling.groups, tiling.chunk))
         values = tl.load(pointers, at.in_row, 0.0)
     return values
+
+
+@triton.jit
+def read_vector_chunks(vector, at: Place, length: tl.constexpr, tiling: tl.constexpr):
+    chunks = ()
+    for i in tl.static_range(tiling.chunks):
+        chunks += (read_vector(vector, chunk(at, at.strip, i, tiling), length, tiling),)
+    return chunks
 
 
 @triton.jit
@@ -213,15 +234,25 @@ def store_statistic(array, values, at: Lanes, length: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(array, at: Lanes, tiling: tl.constexpr) -> None:
-    """Start moving a chunk into the L2 cache. It takes no register, and nothing waits for it."""
+def prefetch(array, at: Place, strip, tiling: tl.constexpr) -> None:
+    """Start moving a later tile into the L2 cache. It takes no register, and nothing waits for it."""
     if array is not None:
-        pointers = address(array, at, tiling)
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-            "=r,l,r",
-            [pointers, at.mask.to(tl.int32)],
-            tl.int32,
-            False,
-            1,
-        )
+        span: tl.constexpr = tiling.chunks * tiling.chunk
+        group = groups(at, strip, tiling)
+        step = tl.arange(0, tiling.prefetch_lanes)[None, None, :] * tiling.prefetch
+        within = at.piece * span + step
+        exists = group.in_row & (step < span) & (within < tiling.group) & (group.row < at.rows)
+        where = lanes(at, strip, group.column * tiling.group + within, exists, tiling)
+        request(address(array, where, tiling), exists)
+
+
+@triton.jit
+def prefetch_statistic(array, at: Place, strip, tiling: tl.constexpr) -> None:
+    if array is not None:
+        group = groups(at, strip, tiling)
+        request(statistic_address(array, group, tiling.row_groups), group.in_row & (group.row < at.rows))
+
+
+@triton.jit
+def request(pointers, mask) -> None:
+    tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [pointers, mask.to(tl.int32)], tl.int32, False, 1)

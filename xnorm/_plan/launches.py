@@ -60,7 +60,7 @@ class _Planner:
         self.work = tuning.Work(
             job.spec,
             self.width,
-            {name: self.arrays[name].dtype for name in self.inputs if name in WIDE},
+            {name: self.arrays[name].dtype for name in self.inputs},
             frozenset((*self.inputs, *self.outputs)),
         )
         self.launches: list[Launch] = []
@@ -104,6 +104,7 @@ class _Planner:
             weight_length=length("weight"),
             bias_length=length("bias"),
             ptx=self.device.vendor == "cuda",
+            warp=self.device.warp,
             unit=self.layout.unit,
             batched=self.batch > 1,
         )
@@ -183,8 +184,13 @@ def _backward(p: _Planner) -> None:
         count = tiling.row_groups * tiling.pieces
         pieces = [p.scratch(name, count) for name in ("piece_dot", "piece_sum")[: 1 + p.spec.centred]]
         p.launch("backward", tuning.measure_backward(tiling), p.inputs, pieces)
-    p.launch("backward", tiling, [*p.inputs, *pieces], [*(n for n in p.outputs if n in WIDE), *partials])
-    if summed:
+
+    # With a single strip, its share is the whole gradient, unless the groups share the vector. The kernel
+    # tells this case at run time, so that it compiles once for any number of rows.
+    direct = all(p.arrays[name].shape[-1] == p.width for name in gradients)
+    writes = [name for name in p.outputs if direct or name in WIDE]
+    p.launch("backward", tiling, [*p.inputs, *pieces], [*writes, *partials])
+    if summed and not (direct and strips == 1):
         length = max(p.arrays[name].shape[-1] for name in gradients)
         summing = tuning.sum_partials(p.width, length, tiling, p.device)
         columns = replace(summing, width=length, group=length)

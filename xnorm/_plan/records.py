@@ -19,6 +19,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def vector_of(group: int) -> int:
+    """How many 16-bit elements of such a group a thread can load at once, if the arrays are aligned."""
+    return math.gcd(group, 8)
+
+
 class Device(NamedTuple):
     """The facts about a GPU that tuning depends on. `arch` is 90 for sm_90, or a name such as "gfx942"."""
 
@@ -83,10 +88,13 @@ class Tiling:
     registers: int = 0  # per thread at most; 0 leaves it to the compiler
     stages: int = 1  # more than 1 has loops prefetch through shared memory
     prefetch: int = 0  # columns per request to prefetch the next tile into the L2; 0 for none
+    early: bool = False  # load the weight and bias with the row, and not only when the norm is known
     lean: bool = False  # keep a tile's bf16 inputs in registers and work on them twice, not its fp32 terms
     reverse: bool = False  # run the programs last first, to meet what the launch before left in the L2
 
+    # The device.
     ptx: bool = False  # whether NVIDIA's assembly may be used
+    warp: int = 32  # threads
 
     # The sweeps that a launch makes, where there are several.
     measure: bool = False
@@ -138,12 +146,11 @@ class Tiling:
 
     @property
     def vector(self) -> int:
-        """Neighbouring 16-bit elements that a thread can load at once, if the arrays are aligned."""
-        return math.gcd(self.group, 8)
+        return vector_of(self.group)
 
     @property
     def threads_span_rows(self) -> bool:
-        return self.groups * self.chunk < 32 * self.warps * self.vector
+        return self.groups * self.chunk < self.warp * self.warps * self.vector
 
     @property
     def spare_columns(self) -> bool:
