@@ -1,6 +1,7 @@
 """Run a case through either frontend, on any backend, and judge it by the oracle."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from unittest import mock
@@ -26,6 +27,14 @@ GUARD = 256  # bytes on either side of a guarded array
 
 def device_of(backend):
     return "cuda" if backend == "triton" else "cpu"
+
+
+def on_this_gpu(case):
+    """The case, with a quantised dtype that the GPU has."""
+    quant, known = case.options.get("quant"), _launch.describe(torch.device("cuda", 0)).quant_dtypes
+    if quant is None or quant["dtype"] in known:
+        return case
+    return dataclasses.replace(case, options=case.options | {"quant": quant | {"dtype": known[-1]}})
 
 
 def randn(*shape, backend, dtype=torch.float32, seed=0, grad=False):

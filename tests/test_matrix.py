@@ -5,22 +5,12 @@ import os
 import random
 
 import pytest
-import torch
 
 from tests.cases import MATRIX, random_case
-from tests.harness import BACKENDS, verify
-from xnorm_torch import _launch
+from tests.harness import BACKENDS, on_this_gpu, verify
 
 RANDOM_CASES = int(os.environ.get("XNORM_RANDOM_CASES", "80"))
 SHAPES_PER_KERNEL = 8  # cases that differ in rows and values alone, since compiling takes most of the time
-
-
-def on_this_gpu(case):
-    """The case, with a quantised dtype that the GPU has."""
-    quant, known = case.options.get("quant"), _launch.describe(torch.device("cuda", 0)).quant_dtypes
-    if quant is None or quant["dtype"] in known:
-        return case
-    return dataclasses.replace(case, options=case.options | {"quant": quant | {"dtype": known[-1]}})
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

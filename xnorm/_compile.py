@@ -96,16 +96,5 @@ def compile_launch(launch: Launch, arrays: dict[str, Operand], device: Device, o
     return _compiled[key]
 
 
-def launcher(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Load a kernel onto the current GPU. Returns `start` and `prefix`, for `start(x, y, z, stream, *prefix,
-    *arguments)`. Pointers may be integers, and launch hooks are left out."""
-    start = kernel.run
-    hooks = (kernel.packed_metadata, None, None, None)
-    if triton.__version__.startswith("3.6.") and kernel.metadata.target.backend == "cuda":
-        # This version's wrapper spends a microsecond to find that there is no scratch to allocate.
-        return start.launch, (kernel.function, False, False, None, None, *hooks)
-    return start, (kernel.function, *hooks)
-
-
 def _integers(values: Any) -> Any:
     return tuple(_integers(value) for value in values) if isinstance(values, tuple) else "i64"

@@ -37,7 +37,7 @@ def write(job: Job, runner: Runner | None, arrays: Arrays) -> Arrays:
     """Run a job on plain tensors, some of which are its outputs. With no runner, run the formula."""
     buffers = {name: arrays[name] for name in job.names if name in arrays}
     inputs = {name: a for name, a in arrays.items() if name not in buffers}
-    _check_overlap(inputs, buffers)
+    _check_overlap(inputs, buffers)  # a prepared call skips `check`, but its addresses are new
     if runner is None:
         return fill(buffers, by_formula(job, inputs))
     outputs = runner.run(arrays)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 
 from xnorm import _backend
 from xnorm._checks import Options, check, gather
@@ -32,8 +33,13 @@ def call(options: Options, arrays: Arrays, quant: Quant | None, buffers: Arrays)
 
     # A call like a recent one is one lookup: it was checked, planned and compiled then.
     try:
-        static = options, type(options.group_size), quant and _static(quant), torch.is_grad_enabled()
-        key = (static, *signature(arrays))
+        key = (
+            options,
+            type(options.group_size),
+            quant and _static(quant),
+            is_grad_enabled(),
+            *signature(arrays),
+        )
         found = _ready.get(key)
     except (TypeError, RuntimeError):  # a tensor subclass, or something that the checks will refuse
         key = ()
@@ -95,7 +101,7 @@ def _traced(options: Options, inputs: Arrays, quant: Quant | None, buffers: Arra
         outputs = by_formula(job, inputs)
     else:
         if _private.transforming():  # a mapped tensor does not say whether it needs a gradient
-            job = forward_job(job.spec, for_backward=torch.is_grad_enabled())
+            job = forward_job(job.spec, for_backward=is_grad_enabled())
         outputs = _autograd.run(job, backend, inputs)
     return job.spec, _buffers.fill(buffers, outputs)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -93,18 +92,25 @@ class Runner:
         arrays = given.copy()
         for name, allocate in self._fresh:
             arrays[name] = allocate()
-        for name, allocate in self._staged:
-            arrays[name] = allocate() if name in self._outputs else allocate().copy_(given[name])
-
-        addresses = tuple(map(self._address, arrays.values()))
+        if self._staged or not self._steps:
+            return self._run_staged(arrays)
+        addresses = (*map(self._address, arrays.values()),)
         for step in self._steps:
             step(addresses)
-        if not self._steps:
-            for name in self._outputs:
-                arrays[name][...] = given["scale"] if name == "static_scale" else 0
+        return arrays
 
-        for name, _ in self._staged:
-            arrays[name] = given[name].copy_(arrays[name]) if name in self._outputs else given[name]
+    def _run_staged(self, arrays: Arrays) -> Arrays:
+        """Through dense copies of what the kernels cannot address. With no rows, there are no steps."""
+        dense = arrays.copy()
+        for name, allocate in self._staged:
+            dense[name] = allocate() if name in self._outputs else allocate().copy_(arrays[name])
+        for step in self._steps:
+            step((*map(self._address, dense.values()),))
+        for name in self._outputs:
+            if not self._steps:
+                arrays[name][...] = arrays["scale"] if name == "static_scale" else 0
+            elif dense[name] is not arrays[name]:
+                arrays[name].copy_(dense[name])
         return arrays
 
 
@@ -127,36 +133,6 @@ def _interpreted(launch: Launch, arrays: dict[str, Operand], order: list[str]) -
 
 
 def _compiled(device: torch.device, launch: Launch, arrays: dict[str, Operand], order: list[str]) -> Step:
-    from xnorm._compile import compile_launch, launcher, parameters
+    from xnorm_torch._driver import prepare
 
-    with torch.cuda.device(device):
-        start, prefix = launcher(compile_launch(launch, arrays, describe(device), device.index))
-
-    # A launch picks its arguments from what changes between calls, followed by what does not.
-    refs = {**launch.reads, **launch.writes}
-    strided = {name: (order.index(name), ref.strides) for name, ref in refs.items() if ref.strides}
-    fixed: dict[Any, Any] = {
-        "programs": launch.programs,
-        "one": 1,
-        "none": None,
-        "sizes": launch.sizes,
-        **dict(enumerate(prefix)),
-    }
-    values = [*order, *(f"strided {name}" for name in strided), "stream", *fixed]
-    wanted = ["programs", "one", "one", "stream", *range(len(prefix))]
-    for name in parameters(launch):
-        wanted.append(f"strided {name}" if name in strided else name if name in refs | fixed else "none")
-    pick = operator.itemgetter(*map(values.index, wanted))
-    views, constants, index, stream = (
-        [*strided.values()],
-        (*fixed.values(),),
-        device.index,
-        _private.raw_stream,
-    )
-
-    def step(addresses: tuple[Any, ...]) -> None:
-        for position, strides in views:
-            addresses += ((addresses[position], *strides),)
-        start(*pick((*addresses, stream(index), *constants)))
-
-    return step
+    return prepare(describe(device), device.index, launch, arrays, order)

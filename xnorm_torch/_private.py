@@ -5,28 +5,32 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._C import _functorch
+from torch._C import _are_functorch_transforms_active, _functorch, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 # Each does what a public function does, a microsecond sooner. A build without CUDA lacks the first two.
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # current_stream(index).cuda_stream
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # current_device()
 empty_on_current_gpu: Any = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]  # empty_strided()
 
+# Launches a loaded kernel, as Inductor does. Where it is missing, Triton's launcher serves.
+launch_kernel: Any = getattr(getattr(torch._C, "_StaticCudaLauncher", None), "_launch_kernel", None)
+
 
 def transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def watched() -> bool:
     """Whether a compiler, transform, tracer or dispatch mode is at work, and would miss a direct launch."""
     return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        is_compiling()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
     )
 
 

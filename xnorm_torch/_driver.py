@@ -1,0 +1,81 @@
+"""Start a compiled kernel on the current stream, given its arrays' addresses."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from triton.runtime import driver
+
+from xnorm._compile import compile_launch, parameters
+from xnorm._plan import NUMBER, Device, Launch, Operand
+from xnorm_torch import _private
+
+if TYPE_CHECKING:
+    from xnorm_torch._launch import Step
+
+# Triton ends each kernel's parameters with pointers to scratch memory, two so far. The driver ignores extras.
+NO_SCRATCH = (0,) * 4
+
+
+def prepare(gpu: Device, index: int, launch: Launch, arrays: dict[str, Operand], order: list[str]) -> Step:
+    """Compile a launch for GPU number `index`. The step takes the addresses of the arrays in `order`."""
+    kernel = compile_launch(launch, arrays, gpu, index)
+    scratch = gpu.vendor == "cuda" and (
+        kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size
+    )
+    with torch.cuda.device(index):
+        if gpu.vendor == "cuda" and _private.launch_kernel is not None and not scratch:
+            return _by_pytorch(kernel, index, launch, arrays, order)
+        return _by_triton(kernel, index, launch, order)
+
+
+def _by_triton(kernel: Any, index: int, launch: Launch, order: list[str]) -> Step:
+    start, refs, names = kernel.run, {**launch.reads, **launch.writes}, parameters(launch)
+    no_hooks = (None, None, None)
+
+    def step(addresses: tuple[Any, ...]) -> None:
+        address = dict(zip(order, addresses, strict=True))
+        given = {
+            p: (address[name], *strides) if strides else address[name] for p, (name, strides) in refs.items()
+        }
+        given["sizes"] = launch.sizes
+        where = launch.programs, 1, 1, _private.raw_stream(index)
+        start(*where, kernel.function, kernel.packed_metadata, *no_hooks, *map(given.get, names))
+
+    return step
+
+
+def _by_pytorch(
+    kernel: Any, index: int, launch: Launch, arrays: dict[str, Operand], order: list[str]
+) -> Step:
+    """Inductor's launcher takes less time per call than Triton's, which in 3.6 also runs a C compiler."""
+    refs = {**launch.reads, **launch.writes}
+    arguments: list[Any] = []  # arrays' names and integers
+    for parameter in parameters(launch):
+        if parameter in refs:
+            arguments += _flat(refs[parameter])
+    arguments += *launch.sizes, *NO_SCRATCH
+
+    integers = tuple({a for a in arguments if isinstance(a, int)})
+    pick = operator.itemgetter(*map([*order, *integers].index, arguments))
+    types = "".join("l" if a in integers else "f" if arrays[a].dtype == NUMBER else "K" for a in arguments)
+    fixed = _loaded(kernel, index), launch.programs, 1, 1, launch.tiling.warps, kernel.metadata.shared, types
+    start, stream = functools.partial(_private.launch_kernel, *fixed), _private.raw_stream
+    return lambda addresses: start(pick(addresses + integers), stream(index))
+
+
+@functools.cache
+def _loaded(kernel: Any, index: int) -> int:
+    _module, function, *_ = driver.active.utils.load_binary(
+        kernel.name, kernel.kernel, kernel.metadata.shared, index
+    )
+    return function
+
+
+def _flat(nested: tuple[Any, ...]) -> Iterator[Any]:
+    for item in nested:
+        yield from _flat(item) if isinstance(item, tuple) else (item,)
