@@ -6,6 +6,7 @@ that crashes or hangs its process costs only its own figure.
 
 from __future__ import annotations
 
+import faulthandler
 import multiprocessing
 import os
 import queue
@@ -74,6 +75,7 @@ class Worker:
 
 
 def _serve(pipe: Connection, environment: dict[str, str]) -> None:
+    faulthandler.enable()
     os.environ.update(environment)
     from bench import probes
 
@@ -115,8 +117,8 @@ class Pool:
                     yield cell, outcome
                 else:
                     holders[cell] = worker
-            # PyTorch first: timing JAX attaches CUPTI to a process, which may slow graph replays.
-            ready = sorted((c for c in cells if c in holders), key=lambda c: _runs_in_jax(c.contender))
+            # Graph replays first: CUPTI stays attached to a process, which may slow them.
+            ready = sorted((c for c in cells if c in holders), key=lambda c: _timed_by_cupti(c.contender))
             cells = []
             for cell in ready:
                 if holders[cell].lost:
@@ -166,5 +168,5 @@ class _Backlog:
             return cells.pop(0) if cells else None
 
 
-def _runs_in_jax(contender: str) -> bool:
-    return contender == "xla" or contender.startswith("xnorm-jax")
+def _timed_by_cupti(contender: str) -> bool:
+    return contender in ("xla", "xnorm-torch+cupti") or contender.startswith("xnorm-jax")

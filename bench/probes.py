@@ -79,7 +79,7 @@ def _device() -> str:
 def _step(contender: str, w: Workload, mode: str) -> TorchStep | JaxStep | None:
     if contender in torch_contenders.BUILDERS:
         op = torch_contenders.BUILDERS[contender](w)
-        return None if op is None else TorchStep(op, w, mode)
+        return None if op is None else TorchStep(op, w, mode, cupti=contender.endswith("+cupti"))
 
     import jax
 
@@ -126,10 +126,13 @@ def _measure(cell: Cell, budget: float) -> Outcome:
     return {"status": "ok", "value": step.device_time(sets, budget)}
 
 
-def _host_time(step: TorchStep | JaxStep, arrays: list[Any], calls: int = 100, tries: int = 7) -> float:
-    """The best try. A try queues too few launches to fill the driver's queue and wait for the device."""
-    call, seconds = step.call, []
-    for _ in range(tries):
+def _host_time(step: TorchStep | JaxStep, arrays: list[Any], calls: int = 50, budget: float = 0.4) -> float:
+    """The best try within `budget` seconds, which is time enough for an idle core to come up to speed.
+
+    A try queues too few launches to fill the driver's queue and wait for the device.
+    """
+    call, seconds, end = step.call, [], time.perf_counter() + budget
+    while time.perf_counter() < end:
         start = time.perf_counter()
         for _ in range(calls):
             results = call(*arrays)

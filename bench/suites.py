@@ -16,7 +16,7 @@ TRANSFORMED = (
     "xnorm-jax+mesh",
     "xnorm-jax+automesh",
 )
-CONTENDERS = OURS + PEERS + TRANSFORMED
+CONTENDERS = (*OURS, *PEERS, *TRANSFORMED, "xnorm-torch+cupti")  # the last is PyTorch under JAX's timer
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ _ALIGNED = [
         for name in _sweep(("layer", "gate_rms"), (768, 5120), dtypes)
     ),
 ]
-_UNALIGNED = _sweep(SWEPT_OPS, (250, 1001, 4100))
+_UNALIGNED = _sweep(SWEPT_OPS, (250, 1001, 4097, 4100, 8191, 10002, 14001))
 WIDTHS = dict.fromkeys(_ALIGNED, (90, 85)) | dict.fromkeys(_UNALIGNED, (70, 70))
 
 _FEW_ROWS = [

@@ -36,7 +36,7 @@ def time_torch(call: Callable[..., Any], input_sets: InputSets, budget: float = 
     with torch.cuda.stream(stream):
         call(*input_sets[0])  # compiles and autotunes, which a capture does not allow
         stream.synchronize()
-        graph.capture_begin()
+        graph.capture_begin(capture_error_mode="relaxed")  # JAX may free memory or kernels at any time
         try:
             _rotate(call, input_sets, calls)
         finally:
@@ -51,13 +51,22 @@ def time_torch(call: Callable[..., Any], input_sets: InputSets, budget: float = 
 def time_jax(call: Callable[..., Any], input_sets: InputSets, budget: float = BUDGET) -> float:
     """The median time of `call(*inputs)`, as the sum of its kernels' times from CUPTI.
 
-    `call` is jitted unless it already is. On an H100 the two timers agree within 1% on the norms.
-    CUPTI has room for one subscriber, so `torch.profiler` cannot be used in the same process.
+    `call` is jitted unless it already is.
     """
     import jax
 
     if not isinstance(call, jax.stages.Wrapped | jax.stages.Compiled):
         call = jax.jit(call)
+    return time_by_cupti(call, input_sets, budget)
+
+
+def time_by_cupti(call: Callable[..., Any], input_sets: InputSets, budget: float = BUDGET) -> float:
+    """The same for a call of either framework.
+
+    Tracing adds work to every program. A kernel that waits for memory hides it, and the two timers then agree
+    within 1%; one that is busy, as when it quantises, shows up to 5% more here. CUPTI has room for one
+    subscriber, so `torch.profiler` cannot be used in the same process.
+    """
     calls = _round_length(input_sets)
     times = _kernel_times(call, input_sets, calls)
     # The profiler runs everything twice, and the host needs some tens of µs for even the smallest call.
@@ -112,7 +121,9 @@ def _kernel_times(call: Any, input_sets: InputSets, calls: int) -> list[float]:
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
     def rotation() -> list[Any]:
-        return _rotate(call, input_sets, calls)
+        results = _rotate(call, input_sets, calls)
+        torch.cuda.current_stream().synchronize()  # the profiler waits for JAX alone
+        return results
 
     # The profiler would jit anything that is not a `jax.stages.Wrapped`, and XLA would merge the calls.
     rotation.__dict__.update(trace=NotImplemented, lower=NotImplemented)

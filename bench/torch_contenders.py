@@ -122,6 +122,7 @@ BUILDERS: dict[str, Callable[[Workload], Op | None]] = {
     "liger": liger,
     "fla": fla,
     "xnorm-torch": ours,
+    "xnorm-torch+cupti": ours,
     "xnorm-torch+compile": lambda w: compiled(ours(w)),
     "xnorm-torch+vmap": lambda w: vmapped(torch.vmap, ours(w), w),
 }

@@ -13,7 +13,8 @@ from bench.workloads import Workload
 
 
 class TorchStep:
-    def __init__(self, op: Op, w: Workload, mode: str) -> None:
+    def __init__(self, op: Op, w: Workload, mode: str, cupti: bool = False) -> None:
+        self._timer = timer.time_by_cupti if cupti else timer.time_torch
         self._trained = w.trained if mode == "train" else ()
         count = len(w.inputs)
 
@@ -34,7 +35,7 @@ class TorchStep:
             torch.cuda.synchronize()
 
     def device_time(self, input_sets: timer.InputSets, budget: float) -> float:
-        return timer.time_torch(self.call, input_sets, budget)
+        return self._timer(self.call, input_sets, budget)
 
     def extra_bytes(self, arrays: list[Any]) -> int:
         torch.cuda.reset_peak_memory_stats()
