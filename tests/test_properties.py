@@ -77,12 +77,8 @@ def watched(launch, arrays, addresses, interpret=_interpret.interpret):
 
     assert np.isin(np.concatenate(touched["load"]).astype(int), elements(launch.reads)).all()
     written = set(launch.writes)
-    for vector in (
-        "x_bias",
-        "weight",
-        "bias",
-    ):  # given both, one strip writes the gradient, and more their shares
-        if {f"d_{vector}", f"partial_{vector}"} <= written:
+    for vector in ("x_bias", "weight", "bias"):
+        if {f"d_{vector}", f"partial_{vector}"} <= written:  # one strip writes the gradient, and more a share
             written.remove(f"partial_{vector}" if launch.sizes[1] == 1 else f"d_{vector}")
     assert np.array_equal(np.sort(np.concatenate(touched["store"]).astype(int)), np.sort(elements(written)))
 
@@ -138,10 +134,9 @@ def test_the_number_of_rows_changes_no_kernel(op, width):
         ]
         return [(launch.kernel, launch.op, launch.tiling) for launch in launches]
 
-    assert all(kernels(rows) == kernels(4096) for rows in (255, 1000))
-    assert all(
-        kernels(rows) in (kernels(4096), kernels(4096)[:-1]) for rows in (1, 2)
-    )  # with no shares to add
+    usual = kernels(4096)
+    assert all(kernels(rows) == usual for rows in (255, 1000))
+    assert all(kernels(rows) in (usual, usual[:-1]) for rows in (1, 2))  # one strip leaves no shares to add
 
 
 def test_one_very_wide_row_has_work_for_every_core():

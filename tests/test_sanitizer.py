@@ -25,15 +25,9 @@ def sanitize(argument):
     tool = shutil.which("compute-sanitizer")
     if tool is None:
         pytest.skip("needs compute-sanitizer")
-    command = [tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-    command += [
-        "--kernel-name",
-        f"regex=^({'|'.join(KERNELS)})$",
-        sys.executable,
-        "-m",
-        __name__,
-        str(argument),
-    ]
+    ours = f"regex=^({'|'.join(KERNELS)})$"
+    options = ["--error-exitcode", "1", "--report-api-errors", "no", "--kernel-name", ours]
+    command = [tool, *options, sys.executable, "-m", __name__, str(argument)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if "Device not supported" in done.stdout:
