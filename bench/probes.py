@@ -7,6 +7,7 @@ contender has no such op), "missing" (it is not installed), "refuses" (it raised
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -126,16 +127,20 @@ def _measure(cell: Cell, budget: float) -> Outcome:
     return {"status": "ok", "value": step.device_time(sets, budget)}
 
 
-def _host_time(step: TorchStep | JaxStep, arrays: list[Any], calls: int = 50, budget: float = 0.4) -> float:
-    """The best try within `budget` seconds, which is time enough for an idle core to come up to speed.
+def _host_time(step: TorchStep | JaxStep, arrays: list[Any], calls: int = 50, budget: float = 0.8) -> float:
+    """The best try on any core, within `budget` seconds. On a shared host, cores differ by half.
 
     A try queues too few launches to fill the driver's queue and wait for the device.
     """
-    call, seconds, end = step.call, [], time.perf_counter() + budget
-    while time.perf_counter() < end:
-        start = time.perf_counter()
-        for _ in range(calls):
-            results = call(*arrays)
-        seconds.append((time.perf_counter() - start) / calls)
-        step.wait(results)
+    call, seconds, cores = step.call, [], os.sched_getaffinity(0)
+    for core in (tried := sorted(cores)[:16]):
+        os.sched_setaffinity(0, {core})
+        end = time.perf_counter() + budget / len(tried)
+        while time.perf_counter() < end:
+            start = time.perf_counter()
+            for _ in range(calls):
+                results = call(*arrays)
+            seconds.append((time.perf_counter() - start) / calls)
+            step.wait(results)
+    os.sched_setaffinity(0, cores)
     return min(seconds)

@@ -128,7 +128,7 @@ def test_forward_mode_points_to_the_native_backend(wrap, backend):
 
 def test_frozen_weights_get_no_gradient_kernel(backend):
     loss = scalar(bind(xnorm_jax, "layer_gated", backend))
-    assert [launches(jax.grad(loss, wanted), *inputs(3)) for wanted in (0, ALL)] == [2, 3]
+    assert [launches(jax.grad(loss, wanted), *inputs(600)) for wanted in (0, ALL)] == [2, 3]
 
 
 def test_the_backward_keeps_only_inputs_and_statistics(backend):

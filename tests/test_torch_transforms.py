@@ -168,7 +168,7 @@ def test_checkpointing(reentrant, backend):
 
 
 def test_frozen_weights_get_no_gradient_kernel(backend):
-    x, z, w = inputs(backend, 3)
+    x, z, w = inputs(backend, 600)  # a few rows need no `sum_partials` either way
     with launches() as seen:
         xnorm_torch.layer_norm_gated(x.requires_grad_(), w, z, w, backend=backend).sum().backward()
     assert seen == ["forward", "backward"]

@@ -89,8 +89,8 @@ def _register_limit(tiling: Tiling, programs: int, device: Device) -> int:
 def _persistent(work: Work, tiling: Tiling, device: Device) -> Tiling:
     """Choose how many programs share a core, and how far each loads ahead, for `BYTES_IN_FLIGHT`."""
     threads = tiling.warps * device.warp
-    needed = _registers(work, tiling, device)
-    counts = [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n == 1 or needed <= _register_limit(tiling, n, device)]
+    needed = min(_registers(work, tiling, device), _register_limit(tiling, 1, device))  # the rest is spilt
+    counts = [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if needed <= _register_limit(tiling, n, device)]
     counts = [n for n in counts if n * threads <= device.threads]
     loaded = tiling.rows * tiling.groups * min(tiling.group, tiling.chunks * tiling.chunk) * work.input_bytes
 
