@@ -91,7 +91,10 @@ _FEW_ROWS = [
     for op, width in (("rms", 4096), ("gate_rms", 5120), ("add_rms", 7168))
     for rows in (1, 16, 128, 512, 2048)
 ]
-_FIRST_CALLS = ["rms-64x2048", "layer-64x768", "gate_rms-64x5120", "add_rms-64x16384", "layer-64x131072"]
+_FIRST_CALLS = [
+    *("rms-64x2048", "layer-64x768", "gate_rms-64x5120", "add_rms-64x16384", "layer-64x131072"),
+    *("gate_rms-64x13312", "gate_rms-64x14001"),  # the longest kernels
+]
 
 SUITES = {
     "table": Suite("common workloads, beside the peers", OURS + PEERS, {"device": list(TABLE)}, TABLE),

@@ -119,6 +119,8 @@ def test_every_plan_fits_its_device(seed, stretch, device):
         assert 1 <= tiling.warps * device.warp <= 1024 and 1 <= launch.programs < 2**31
         assert all(n & (n - 1) == 0 for n in (tiling.rows, tiling.groups, tiling.chunk, tiling.warps))
         assert tiling.per_core * tiling.warps * device.warp * tiling.registers <= device.registers
+        if tiling.per_core and tiling.stages == 1:  # with no copies under way, only threads hide the waits
+            assert tiling.per_core * tiling.warps * device.warp >= 256
         if launch.kernel == "forward" and launch.op.norm:  # only the last chunk may have idle lanes
             assert 0 <= tiling.chunks * tiling.chunk - tiling.group < tiling.chunk
 

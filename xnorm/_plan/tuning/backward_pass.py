@@ -16,7 +16,7 @@ BYTES_IN_FLIGHT = 52 * 1024
 
 def backward(work: Work, device: Device) -> Tiling:
     """The first tiling that fits the registers; failing all, pieces of a group."""
-    for tiling, slack in _backward_choices(work.width, work.group, device):
+    for tiling, slack in _backward_choices(work, device):
         if _registers(work, tiling, device) <= slack * _register_limit(tiling, 1, device):
             return _persistent(work, tiling, device)
     chunk = min(2048, power_of_two(work.group))
@@ -24,15 +24,16 @@ def backward(work: Work, device: Device) -> Tiling:
     return _persistent(work, pieces, device)
 
 
-def _backward_choices(width: int, group: int, device: Device) -> Iterator[tuple[Tiling, float]]:
+def _backward_choices(work: Work, device: Device) -> Iterator[tuple[Tiling, float]]:
     """Tilings, best first, each with how far it may overdraw the registers."""
+    width, group = work.width, work.group
 
     def tile(chunk: int, threads: int, elements: int = 0, lean: bool = False) -> Tiling:
         return replace(tile_for(width, group, chunk, threads, elements, device), lean=lean)
 
     if vector_of(group) == 1:  # each load takes a register, and few threads lose the fewest to addresses
         chunk = max(chunk_for(group, 10), 32)
-        threads = 32 if group <= 1024 else 128 if group <= 4096 else 256
+        threads = 32 if group <= 1024 else 128 if group <= 7168 else 256
         if group <= 16384:
             yield tile(chunk, threads, 16), 1.02
             yield tile(chunk, threads, lean=True), 1.2
@@ -54,17 +55,20 @@ def _backward_choices(width: int, group: int, device: Device) -> Iterator[tuple[
         yield tile(roomier, roomier // columns, lean=True), 1.0
         return
 
-    # A lean tile has twice the arithmetic, so idle lanes count most; and 512 threads hide it better than 256.
+    # A lean tile has twice the arithmetic, in idle lanes too, and 512 threads hide it best. A gate adds so
+    # much more that a close fit is worth narrow loads: 91% against 85% at width 12800.
+    def lean(chunk: int, threads: int) -> Tiling:
+        return Tiling(width, group, chunk, ceil_div(group, chunk), warps=threads // device.warp, lean=True)
+
+    cost_per_lane = {lean(4096, 512): 1.0, lean(2048, 256): 1.15}
+    if "z" in work.names:
+        cost_per_lane[lean(1024, 256)] = 1.2
     # A few registers spilt cost less than a worse tiling, and many still less than a second pass.
-    lean = [
-        Tiling(width, group, chunk, ceil_div(group, chunk), warps=threads // device.warp, lean=True)
-        for chunk, threads in ((2048, 256), (4096, 512), (1024, 256))
-    ]
-    for tiling in sorted(lean, key=lambda tiling: (tiling.size, -tiling.chunk)):
-        if tiling.chunks <= 9:
+    for tiling in sorted(cost_per_lane, key=lambda tiling: cost_per_lane[tiling] * tiling.size):
+        if tiling.chunks <= 13:
             yield tiling, 1.07
-    if lean[0].chunks <= 12:
-        yield lean[0], 1.2
+    if group <= 12 * 2048:
+        yield lean(2048, 256), 1.2
 
 
 def _registers(work: Work, tiling: Tiling, device: Device) -> float:
@@ -101,9 +105,11 @@ def _persistent(work: Work, tiling: Tiling, device: Device) -> Tiling:
         starved = 0.15 * max(0.0, math.log2(256 / (programs * threads)))  # of warps to hide the arithmetic
         return abs(math.log(programs * (stages - 1) * loaded / BYTES_IN_FLIGHT)) + starved + (stages == 2)
 
-    # Asynchronous copies move 4 bytes or more. Without them, fill the core and prefetch into the L2. With
-    # them, a dozen programs are enough, and each one more is a share more to add up.
-    copies = device.vendor != "hip" and tiling.vector > 1
+    # Asynchronous copies are slow unless each is wide (71% against 91% for the add form at width 10002).
+    # Without them, fill the core and prefetch into the L2. With them, a dozen programs are enough, and each
+    # one more is a share more to add up.
+    columns = min(tiling.vector, tiling.size // (tiling.chunks * threads))  # in one load
+    copies = device.vendor != "hip" and columns >= (4 if tiling.group <= 5120 else 8)
     options = [(n, stages) for n in counts for stages in (3, 4, 2) if copies and n <= 12 and fits(n, stages)]
     programs, stages = min(options, key=lambda option: cost(*option)) if options else (counts[-1], 1)
     nvidia = device.vendor == "cuda"

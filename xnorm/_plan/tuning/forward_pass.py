@@ -31,7 +31,7 @@ def forward(work: Work, device: Device) -> Tiling | None:
     # Chunks and threads set the order of the sums, so the residual has no say in them. It may change the
     # rows, which keep enough loads in flight where a thread has few and some of its lanes are idle.
     threads = _forward_threads(group, chunk, power_of_two(width // group) if whole else 1)
-    sparse = work.input_bytes <= 2 and vector_of(group) == 8 and group != power_of_two(group)
+    sparse = work.input_bytes <= 2 and vector_of(group) == 8 and chunk < group != power_of_two(group)
     elements = 24 if sparse and not spec.centred and spec.quant_dtype is None else 16
     tiling = tile_for(width, group, chunk, threads, elements, device, whole=whole)
     if tiling.rows > 1 and _registers_to_hold(tiling, spec) > device.registers // 2:
@@ -56,15 +56,18 @@ def _forward_chunk(spec: Spec, group: int) -> int:
     Each step at which the threads wait for one another calls for fewer of them: layer norm to int8 at width
     8192 has 67% with 512 threads, and 87% with 128.
     """
-    gated = spec.activation is not None
+    gated, span = spec.activation is not None, power_of_two(group)
     if vector_of(group) < 4:
         return chunk_for(group, 8)
+    one_will_do = span == 1024 if spec.centred else span <= 1024
+    if one_will_do and 8 * group >= 7 * span and not spec.dynamic_scale:
+        return span  # all but full: 99% against 96% for layer norm at width 1024
     if spec.centred:
         few, wide_enough, many = 4, 1024, (4 if gated else 7) + spec.dynamic_scale
     elif spec.dynamic_scale:
         few, wide_enough, many = 5, 1024, 5
-    elif group == power_of_two(group) and group <= 1024:
-        return group
+    elif 4096 < group < 6144 and not gated:
+        return 1024  # in twice that, idle lanes hold too many registers: 97% against 90% at width 4160
     else:
         few, wide_enough, many = 3, 2048, 4 if gated else 5
     return min(chunk_for(group, few), max(wide_enough, chunk_for(group, many)))
@@ -89,8 +92,8 @@ def _has_room_for_affine(work: Work, tiling: Tiling) -> bool:
     if work.spec.gate_last or held > 4:
         return False
     if held > 2:
-        return tiling.warps <= 4 and not (work.spec.centred and tiling.spare_columns)
-    return tiling.warps <= 8 or (tiling.warps == 16 and tiling.size * work.input_bytes >= 32 * 1024)
+        return tiling.warps <= 4 and not tiling.spare_columns
+    return tiling.warps <= 8 or (tiling.warps == 16 and tiling.group * work.input_bytes >= 32 * 1024)
 
 
 def _quantising_registers(work: Work, tiling: Tiling, device: Device) -> int:
