@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import math
+from unittest import mock
 
 import jax
 import pytest
@@ -292,6 +293,19 @@ def test_one_nan_makes_its_scale_nan(frontend, backend):
     quant = Quant("float8_e4m3fn", group_size=128, clamp=(-1.0, 1.0))
     q = through(frontend, "swiglu")(gate, gate, quant=quant, backend=backend)
     assert q.scale.isnan().tolist() == [[False, True], [False, False]] and q.values.float()[0, 200].isnan()
+
+
+def test_a_call_on_one_row_prepares_the_kernels_of_any_number(monkeypatch):
+    def prepared(rows):
+        monkeypatch.setattr(_launch, "_interpreted", prepare := mock.Mock())
+        monkeypatch.setattr(_launch, "_runners", _launch.Recent())
+        monkeypatch.setattr(_call, "_ready", _launch.Recent())
+        x, w = torch.ones(rows, 192, requires_grad=True), torch.ones(192, requires_grad=True)
+        xnorm_torch.rms_norm_gated(x, w, x, backend="interpret").sum().backward()
+        return [(launch.kernel, launch.tiling) for (launch, *_), _ in prepare.call_args_list]
+
+    assert prepared(1) == prepared(1000)
+    assert [kernel for kernel, _ in prepared(1)] == ["forward", "backward", "sum_partials"]
 
 
 @pytest.mark.gpu

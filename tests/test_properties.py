@@ -132,13 +132,11 @@ def test_the_number_of_rows_changes_no_kernel(op, width):
         launches = [
             launch
             for plan in plans(case_of(op, (rows,), width), DEVICES["sm_90"])
-            for launch in plan.launches
+            for launch in (*plan.launches, *plan.skipped)
         ]
         return [(launch.kernel, launch.op, launch.tiling) for launch in launches]
 
-    usual = kernels(4096)
-    assert all(kernels(rows) == usual for rows in (255, 1000))
-    assert all(kernels(rows) in (usual, usual[:-1]) for rows in (1, 2))  # one strip leaves no shares to add
+    assert all(kernels(rows) == kernels(4096) for rows in (1, 2, 255, 1000))
 
 
 def test_one_very_wide_row_has_work_for_every_core():

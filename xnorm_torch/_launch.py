@@ -83,6 +83,8 @@ class Runner:
         order = [*arrays, *plan.fresh]
         prepare = _interpreted if backend == "interpret" else functools.partial(_compiled, device)
         self._steps = [prepare(launch, plan.arrays, order) for launch in plan.launches]
+        for launch in plan.skipped:
+            prepare(launch, plan.arrays, order)
 
     def run(self, given: Arrays) -> Arrays:
         """Returns every array of the plan, the outputs among them."""

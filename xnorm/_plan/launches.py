@@ -28,7 +28,7 @@ def plan(job: Job, given: dict[str, Operand], device: Device) -> Plan:
     if planner.batch * planner.rows:
         (_backward if job.backward else _forward)(planner)
     fresh = tuple(name for name in planner.arrays if name not in given)
-    return Plan(tuple(planner.launches), planner.arrays, fresh, planner.layout.staged)
+    return Plan(tuple(planner.launches), planner.arrays, fresh, planner.layout.staged, tuple(planner.skipped))
 
 
 def fresh_outputs(job: Job, shapes: dict[str, Shape]) -> dict[str, Operand]:
@@ -64,6 +64,7 @@ class _Planner:
             frozenset((*self.inputs, *self.outputs)),
         )
         self.launches: list[Launch] = []
+        self.skipped: list[Launch] = []
 
     def scratch(self, name: str, columns: int, rows: int | None = None) -> str:
         if name not in self.arrays:
@@ -190,8 +191,10 @@ def _backward(p: _Planner) -> None:
     direct = all(p.arrays[name].shape[-1] == p.width for name in gradients)
     writes = [name for name in p.outputs if direct or name in WIDE]
     p.launch("backward", tiling, [*p.inputs, *pieces], [*writes, *partials])
-    if summed and not (direct and strips == 1):
+    if summed:
         length = max(p.arrays[name].shape[-1] for name in gradients)
         summing = tuning.sum_partials(p.width, length, tiling, p.device)
         columns = replace(summing, width=length, group=length)
         p.launch("sum_partials", summing, partials, gradients, grid=columns, sizes=(strips, 1))
+        if direct and strips == 1:
+            p.skipped.append(p.launches.pop())

@@ -196,3 +196,4 @@ class Plan(NamedTuple):
     arrays: dict[str, Operand]  # all that the launches use, as they will see it
     fresh: tuple[str, ...]  # outputs and scratch arrays to allocate
     staged: tuple[str, ...]  # the caller's arrays that the kernels cannot address, which need a dense copy
+    skipped: tuple[Launch, ...]  # what more rows would launch as well; to be compiled with the rest
