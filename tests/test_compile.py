@@ -69,6 +69,15 @@ def test_no_assembler_may_change_the_bits(case):
         )
 
 
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize(("width", "group", "run"), [(200, 50, 40), (1920, 96, 128), (2400, 300, 24)])
+def test_regrouping_for_the_scales_is_short(width, group, run, target):
+    """By shuffles, its length is the square of the tile's size, and it compiles for minutes."""
+    options = {"group_size": group, "quant": {"dtype": "int8", "group_size": run}}
+    ((launch, kernel),) = compiled(case_of("rms_norm", (64,), width, options=options), DEVICES[target])
+    assert launch.tiling.scales == "regroup" and kernel.asm["ptx"].count("shfl.sync.idx") < 100
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("width", [20, 100, 250, 320, 512, 1100, 3584])
 @pytest.mark.parametrize("norm", ["rms_norm", "layer_norm"])

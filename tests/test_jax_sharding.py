@@ -179,7 +179,8 @@ def test_a_mesh_of_the_gpus_at_hand(kind):
 def test_the_kernels_compile_for_four_gpus():
     """With three of them imaginary, XLA partitions the real `triton_call`. Nothing runs."""
     script = """
-import jax
+import faulthandler, jax
+faulthandler.dump_traceback_later(150, exit=True)  # fail, and say where, if it waits for the imaginary ones
 jax.config.update("jax_mock_gpu_topology", "1x4x1")
 from tests.test_jax_sharding import *
 for types in (AUTO, EXPLICIT):

@@ -89,9 +89,9 @@ def regroup(v, at: Place, tiling: tl.constexpr, target: tl.constexpr):
     """Move whole rows, held in one chunk, from the norm's groups into those of `target`."""
     to = tile.chunk(at, at.strip, 0, target)
     source = tl.where(to.in_row, to.column // tiling.group * tiling.chunk + to.column % tiling.group, 0)
-    source = tl.broadcast_to(source, (target.rows, target.groups, target.chunk))
-    flat = tl.reshape(v, (tiling.rows, tiling.groups * tiling.chunk))
-    moved = tl.gather(flat, tl.reshape(source, (target.rows, target.groups * target.chunk)), 1)
+    source += tl.arange(0, tiling.rows)[:, None, None] * (tiling.groups * tiling.chunk)
+    # Along one of several axes, Triton would gather by shuffles, which take it minutes to compile.
+    moved = tl.gather(tl.ravel(v), tl.ravel(source), 0)
     return tile.blank(tl.reshape(moved, source.shape), to, target)
 
 
