@@ -6,6 +6,8 @@ python = $(or $(PYTHON),$$(sh scripts/python.sh $(1)))
 demo:
 	@py=$(call python,torch jax ml_dtypes) && PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} "$$py" examples/demo.py
 
+# Many tests start a Python, which without cached bytecode takes four times as long to import the frameworks.
+test: export PYTHONDONTWRITEBYTECODE =
 test:
 	@py=$(call python,torch jax ml_dtypes pytest) && \
 	"$$py" -m pytest $$("$$py" -c 'import xdist; print("-n auto --maxprocesses 12")' 2>/dev/null) $(ARGS)
