@@ -64,8 +64,8 @@ def time_by_cupti(call: Callable[..., Any], input_sets: InputSets, budget: float
     """The same for a call of either framework.
 
     Tracing adds work to every program. A kernel that waits for memory hides it, and the two timers then agree
-    within 1%; one that is busy, as when it quantises, shows up to 5% more here. CUPTI has room for one
-    subscriber, so `torch.profiler` cannot be used in the same process.
+    within 1%; one that is busy, as when it quantises, does not. CUPTI has room for one subscriber, so
+    `torch.profiler` cannot be used in the same process.
     """
     calls = _round_length(input_sets)
     times = _kernel_times(call, input_sets, calls)

@@ -106,8 +106,9 @@ class Runner:
         dense = arrays.copy()
         for name, allocate in self._staged:
             dense[name] = allocate() if name in self._outputs else allocate().copy_(arrays[name])
+        addresses = (*map(self._address, dense.values()),)
         for step in self._steps:
-            step((*map(self._address, dense.values()),))
+            step(addresses)
         for name in self._outputs:
             if not self._steps:
                 arrays[name][...] = arrays["scale"] if name == "static_scale" else 0
