@@ -191,4 +191,5 @@ for types in (AUTO, EXPLICIT):
         text = jax.jit(step(bind(xnorm_jax, "mamba", "auto"))).lower(*arrays).compile().as_text()
     print("triton_kernel_call" in text, "all-reduce" in text, "all-gather" in text)
 """
-    assert python("-c", script).split() == ["True", "True", "False"] * 2
+    flags = "--xla_gpu_shard_autotuning=false"  # or it asks them for their results: openxla/xla#28959
+    assert python("-c", script, XLA_FLAGS=flags).split() == ["True", "True", "False"] * 2

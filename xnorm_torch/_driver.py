@@ -35,16 +35,16 @@ def prepare(gpu: Device, index: int, launch: Launch, arrays: dict[str, Operand],
 
 def _by_triton(kernel: Any, index: int, launch: Launch, order: list[str]) -> Step:
     start, refs, names = kernel.run, {**launch.reads, **launch.writes}, parameters(launch)
+    slots = [(names.index(p), order.index(name), strides) for p, (name, strides) in refs.items()]
+    blank = [launch.sizes if p == "sizes" else None for p in names]
     no_hooks = (None, None, None)
 
     def step(addresses: tuple[Any, ...]) -> None:
-        address = dict(zip(order, addresses, strict=True))
-        given = {
-            p: (address[name], *strides) if strides else address[name] for p, (name, strides) in refs.items()
-        }
-        given["sizes"] = launch.sizes
+        arguments: list[Any] = blank.copy()
+        for slot, array, strides in slots:
+            arguments[slot] = (addresses[array], *strides) if strides else addresses[array]
         where = launch.programs, 1, 1, _private.raw_stream(index)
-        start(*where, kernel.function, kernel.packed_metadata, *no_hooks, *map(given.get, names))
+        start(*where, kernel.function, kernel.packed_metadata, *no_hooks, *arguments)
 
     return step
 
