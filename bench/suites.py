@@ -83,7 +83,7 @@ _ALIGNED = [
         for name in _sweep(("layer", "gate_rms"), (768, 5120), dtypes)
     ),
 ]
-_UNALIGNED = _sweep(SWEPT_OPS, (250, 1001, 4097, 4100, 8191, 10002, 14001))
+_UNALIGNED = _sweep(SWEPT_OPS, (250, 1001, 4097, 4100, 7001, 8191, 10002, 14001))
 WIDTHS = dict.fromkeys(_ALIGNED, (90, 85)) | dict.fromkeys(_UNALIGNED, (70, 70))
 
 _FEW_ROWS = [

@@ -56,16 +56,16 @@ def _backward_choices(work: Work, device: Device) -> Iterator[tuple[Tiling, floa
         return
 
     # A lean tile has twice the arithmetic, in idle lanes too, and 512 threads hide it best. A gate adds so
-    # much more that a close fit is worth narrow loads: 91% against 85% at width 12800.
+    # much more that they are worth narrow loads: 86% against 83% at width 13312.
     def lean(chunk: int, threads: int) -> Tiling:
         return Tiling(width, group, chunk, ceil_div(group, chunk), warps=threads // device.warp, lean=True)
 
     cost_per_lane = {lean(4096, 512): 1.0, lean(2048, 256): 1.15}
     if "z" in work.names:
-        cost_per_lane[lean(1024, 256)] = 1.2
+        cost_per_lane[lean(2048, 512)] = 1.1
     # A few registers spilt cost less than a worse tiling, and many still less than a second pass.
     for tiling in sorted(cost_per_lane, key=lambda tiling: cost_per_lane[tiling] * tiling.size):
-        if tiling.chunks <= 13:
+        if tiling.chunks <= 12:
             yield tiling, 1.07
     if group <= 12 * 2048:
         yield lean(2048, 256), 1.2

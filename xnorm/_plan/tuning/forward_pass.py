@@ -30,7 +30,7 @@ def forward(work: Work, device: Device) -> Tiling | None:
 
     # Chunks and threads set the order of the sums, so the residual has no say in them. It may change the
     # rows, which keep enough loads in flight where a thread has few and some of its lanes are idle.
-    threads = _forward_threads(group, chunk, power_of_two(width // group) if whole else 1)
+    threads = _forward_threads(spec, group, chunk, power_of_two(width // group) if whole else 1)
     sparse = work.input_bytes <= 2 and vector_of(group) == 8 and chunk < group != power_of_two(group)
     elements = 24 if sparse and not spec.centred and spec.quant_dtype is None else 16
     tiling = tile_for(width, group, chunk, threads, elements, device, whole=whole)
@@ -57,6 +57,8 @@ def _forward_chunk(spec: Spec, group: int) -> int:
     8192 has 67% with 512 threads, and 87% with 128.
     """
     gated, span = spec.activation is not None, power_of_two(group)
+    if vector_of(group) == 1 and group > 8192 and (gated or spec.centred):
+        return chunk_for(group, 12 if gated else 10)  # 74% against 67% for layer norm at width 9001
     if vector_of(group) < 4:
         return chunk_for(group, 8)
     one_will_do = span == 1024 if spec.centred else span <= 1024
@@ -73,13 +75,15 @@ def _forward_chunk(spec: Spec, group: int) -> int:
     return min(chunk_for(group, few), max(wide_enough, chunk_for(group, many)))
 
 
-def _forward_threads(group: int, chunk: int, groups: int) -> int:
+def _forward_threads(spec: Spec, group: int, chunk: int, groups: int) -> int:
     """For a tile that must hold this many groups."""
     if vector_of(group) >= 4:
         return max(128, groups * chunk // 8)
     if vector_of(group) == 1 and 128 < groups * group <= 1024:
         return 32  # a warp needs no barrier: 82% against 61% for layer norm at width 333
-    return max(128, groups * chunk // (2 if vector_of(group) == 1 and group > 6 * chunk else 4))
+    # At an odd width each load takes a register. A plain layer norm still does better with fewer threads.
+    crowded = vector_of(group) == 1 and group > 6 * chunk and (spec.activation or not spec.centred)
+    return max(128, groups * chunk // (2 if crowded else 4))
 
 
 def _has_room_for_affine(work: Work, tiling: Tiling) -> bool:

@@ -59,6 +59,7 @@ def tile_for(
     while groups * chunk < threads * vector and ceil_div(count, 2 * groups) * 2 * groups <= 1.15 * count:
         groups *= 2
     rows = max(1, threads * vector // (groups * chunk))
-    while rows * groups * chunk * chunks < min(threads * elements, 8192):
+    enough = 7168  # for any number of threads: a second row of 7001 takes gated RMSNorm from 84% to 55%
+    while rows * groups * chunk * chunks < min(threads * elements, enough):
         rows *= 2
     return Tiling(width, group, chunk, chunks, rows, groups, threads // device.warp)
