@@ -173,9 +173,9 @@ MATRIX = [build(choice | {"trim": True}, seed) for seed, choice in enumerate(_ma
 MATRIX += [  # tilings that take a particular op at a particular width
     case_of("rms_norm", (9,), 448),
     case_of("layer_norm", (3,), 960),
-    case_of("layer_norm", (3,), 7001),
+    *(case_of("layer_norm", (3,), width) for width in (7001, 9001)),
     case_of("add_rms_norm", (3,), 10002),
-    *(case_of("rms_norm_gated", (3,), width) for width in (1001, 8256, 12800)),
+    *(case_of("rms_norm_gated", (3,), width) for width in (1001, 8256, 11001, 12800)),
 ]
 
 
