@@ -22,6 +22,14 @@ if v >= (3, 11) and v.releaselevel == "final" and not sysconfig.get_config_var("
     done | sort -n | tail -n 1 | cut -d ' ' -f 2-
 }
 
+pip_install() {
+    .venv/bin/python -m pip install -qq --no-compile "$@" >&2
+}
+
+version_of() {
+    .venv/bin/python -c 'import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))' "$1"
+}
+
 if has_modules python3 "$@"; then
     command -v python3
     exit
@@ -39,12 +47,17 @@ stamp=.venv/installed-from.toml
 if ! has_modules .venv/bin/python "$@" || { [ -f $stamp ] && ! cmp -s pyproject.toml $stamp; }; then
     echo "Installing PyTorch, JAX and the development tools into .venv (several GB)" >&2
     : >$stamp
-    .venv/bin/python -m pip install -qq --no-compile -e ".[torch,jax,dev]" >&2
-    jax=$(.venv/bin/python -c 'import importlib.metadata as m; print(m.version("jax"))')
+    project=".[torch,jax,dev]"
     if command -v nvidia-smi >/dev/null; then
-        .venv/bin/python -m pip install -qq "jax[cuda13]==$jax" >&2
-    elif [ "$(uname)" = Linux ]; then  # enough of it to lower the kernels for a GPU that is not there
-        .venv/bin/python -m pip install -qq --no-deps "jax-cuda13-plugin==$jax" >&2
+        pip_install -e "$project" "jax[cuda13]"
+    elif [ "$(uname)" = Linux ]; then
+        # The bare plugin is enough to lower the kernels for a GPU that is not there. Its version must be
+        # JAX's, and either may be released first.
+        pip_install --no-deps --upgrade jax-cuda13-plugin
+        pip_install -e "$project" "jax<=$(version_of jax-cuda13-plugin)"
+        pip_install --no-deps "jax-cuda13-plugin==$(version_of jaxlib)"
+    else
+        pip_install -e "$project"
     fi
     cp pyproject.toml $stamp
 fi
