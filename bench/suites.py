@@ -93,7 +93,7 @@ _FEW_ROWS = [
 ]
 _FIRST_CALLS = [
     *("rms-64x2048", "layer-64x768", "gate_rms-64x5120", "add_rms-64x16384", "layer-64x131072"),
-    *("gate_rms-64x13312", "gate_rms-64x14001"),  # the longest kernels
+    *("gate_rms-64x13312", "gate_rms-64x14001"),  # among the longest kernels
 ]
 
 SUITES = {

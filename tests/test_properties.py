@@ -112,9 +112,7 @@ def test_every_plan_fits_its_device(seed, stretch, device):
         case.options["quant"]["dtype"] = "int8"
     for launch in (launch for plan in plans(case, device) for launch in plan.launches):
         tiling = launch.tiling
-        written = [
-            name in launch.writes for name in parameters(launch) if name in launch.reads | launch.writes
-        ]
+        written = [name in launch.writes for name in parameters(launch) if name in launch.refs]
         assert written == sorted(written), "XLA hands over all the inputs first"
         assert 1 <= tiling.warps * device.warp <= 1024 and 1 <= launch.programs < 2**31
         assert all(n & (n - 1) == 0 for n in (tiling.rows, tiling.groups, tiling.chunk, tiling.warps))

@@ -58,8 +58,7 @@ def parameters(launch: Launch) -> list[str]:
 
 def compile_launch(launch: Launch, arrays: dict[str, Operand], device: Device, ordinal: int = 0) -> Any:
     """Triton's `CompiledKernel` for a launch. Each GPU (`ordinal`) gets its own, which loads onto it."""
-    refs = {**launch.reads, **launch.writes}
-    fixed = constants(launch)
+    refs, fixed = launch.refs, constants(launch)
     signature: dict[str, Any] = {}
     alignments = {}
     for index, name in enumerate(parameters(launch)):

@@ -31,7 +31,7 @@ def interpret(launch: Launch, arrays: Mapping[str, Operand], addresses: Mapping[
     with LANGUAGE_LOCK, _interpreting(), np.errstate(all="ignore"):
         arguments = dict.fromkeys(parameters(launch))
         arguments.update(sizes=_integers(launch.sizes), op=launch.op, tiling=launch.tiling)
-        for parameter, (name, strides) in {**launch.reads, **launch.writes}.items():
+        for parameter, (name, strides) in launch.refs.items():
             if arrays[name].dtype == NUMBER:
                 arguments[parameter] = _scalar(addresses[name], np.float32, tl.float32)
             else:

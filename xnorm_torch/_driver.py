@@ -34,8 +34,8 @@ def prepare(gpu: Device, index: int, launch: Launch, arrays: dict[str, Operand],
 
 
 def _by_triton(kernel: Any, index: int, launch: Launch, order: list[str]) -> Step:
-    start, refs, names = kernel.run, {**launch.reads, **launch.writes}, parameters(launch)
-    slots = [(names.index(p), order.index(name), strides) for p, (name, strides) in refs.items()]
+    start, names = kernel.run, parameters(launch)
+    slots = [(names.index(p), order.index(name), strides) for p, (name, strides) in launch.refs.items()]
     blank = [launch.sizes if p == "sizes" else None for p in names]
     no_hooks = (None, None, None)
 
@@ -53,11 +53,10 @@ def _by_pytorch(
     kernel: Any, index: int, launch: Launch, arrays: dict[str, Operand], order: list[str]
 ) -> Step:
     """Inductor's launcher takes less time per call than Triton's, which in 3.6 also runs a C compiler."""
-    refs = {**launch.reads, **launch.writes}
     arguments: list[Any] = []  # arrays' names and integers
     for parameter in parameters(launch):
-        if parameter in refs:
-            arguments += _flat(refs[parameter])
+        if parameter in launch.refs:
+            arguments += _flat(launch.refs[parameter])
     arguments += *launch.sizes, *NO_SCRATCH
 
     integers = tuple({a for a in arguments if isinstance(a, int)})

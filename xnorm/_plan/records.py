@@ -183,6 +183,10 @@ class Launch(NamedTuple):
     tiling: Tiling
 
     @property
+    def refs(self) -> dict[str, Ref]:
+        return self.reads | self.writes
+
+    @property
     def options(self) -> dict[str, Any]:
         """For Triton's compiler."""
         limit = {"maxnreg": self.tiling.registers} if self.tiling.registers else {}
