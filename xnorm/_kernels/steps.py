@@ -83,10 +83,10 @@ def offset(weight, op: tl.constexpr):
 
 
 @triton.jit
-def read_affine(weight, bias, at: Lanes, tiling: tl.constexpr):
+def read_affine(weight, bias, at: Lanes, tiling: tl.constexpr, evict: tl.constexpr = None):
     """A chunk of the weight and of the bias, in their own dtypes."""
-    w = read_vector(weight, at, tiling.weight_length, tiling)
-    return w, read_vector(bias, at, tiling.bias_length, tiling)
+    w = read_vector(weight, at, tiling.weight_length, tiling, evict)
+    return w, read_vector(bias, at, tiling.bias_length, tiling, evict)
 
 
 @triton.jit

@@ -168,7 +168,7 @@ def halves(packed, at: Place, tiling: tl.constexpr):
 
 
 @triton.jit
-def read_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
+def read_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr, evict: tl.constexpr = None):
     """A chunk of a vector in its own dtype, repeated along the row if shorter; zeros if it is absent."""
     if vector is None:
         values = tl.zeros((1, 1, 1), tl.float32)
@@ -180,7 +180,7 @@ def read_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr):
         pointers = along(pointers, at) if length == tiling.width else pointers + at.column % length
         if tiling.threads_span_rows:  # each thread loads its own, with no exchange through shared memory
             pointers = tl.broadcast_to(pointers, (tiling.rows, tiling.groups, tiling.chunk))
-        values = tl.load(pointers, at.in_row, 0.0)
+        values = tl.load(pointers, at.in_row, 0.0, eviction_policy=evict)
     return values
 
 
