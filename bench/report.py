@@ -58,7 +58,7 @@ def render(run: Run) -> str:
         _table("First call of a new configuration, s", first, lambda r: f"{r['value']:.2f}"),
         _table("Peak memory beyond inputs and outputs, % of one input", memory, _extra_memory),
     ]
-    if not any("value" in r for r in device + host + memory):
+    if not any("value" in r for r in run["records"]):
         sections = [_table("Results, checked and not measured", run["records"], lambda r: r["status"])]
     heading = f"{run['device']}; {versions}. Cells are forward / train."
     sections = [heading, *sections, _list("No figure", _failures(run["records"]))]

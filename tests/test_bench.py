@@ -144,6 +144,13 @@ def test_report_from_saved_runs(tmp_path, capsys):
     assert text.endswith("best peer** - swiglu-8x64, xnorm-torch, train: 1.11 times compile's time")
 
 
+@pytest.mark.parametrize("probe", ["device", "host", "compile", "memory"])
+def test_a_run_of_any_one_probe_prints_its_figures(probe):
+    records = [timed("rms-8x64", "xnorm-torch", 100) | {"probe": probe}]
+    text = report.render({"device": "A GPU", "versions": {}, "records": records})
+    assert "| rms-8x64 |" in text and "not measured" not in text
+
+
 def test_plot_from_a_saved_run(tmp_path):
     records = [
         timed("rms-8x128", "fla", 180),
