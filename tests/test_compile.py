@@ -78,6 +78,16 @@ def test_regrouping_for_the_scales_is_short(width, group, run, target):
     assert launch.tiling.scales == "regroup" and kernel.asm["ptx"].count("shfl.sync.idx") < 100
 
 
+@pytest.mark.parametrize("width", [128, 1024, 4096])
+def test_fp32_weights_leave_the_rows_in_their_threads(width):
+    """A weight with a layout of its own would send each tile through shared memory, and back."""
+    case = case_of("layer_norm", (64,), width)
+    case.dtypes.update(weight="float32", bias="float32")
+    for launch, kernel in compiled(case, DEVICES["sm_90"]):
+        shape = f"{launch.tiling.rows}x{launch.tiling.groups}x{launch.tiling.chunk}"
+        assert not re.search(rf"convert_layout \S+ : tensor<{shape}x", kernel.asm["ttgir"])
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("width", [20, 100, 250, 320, 512, 1100, 3584])
 @pytest.mark.parametrize("norm", ["rms_norm", "layer_norm"])

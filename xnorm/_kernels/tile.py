@@ -178,7 +178,9 @@ def read_vector(vector, at: Lanes, length: tl.constexpr, tiling: tl.constexpr, e
         else:
             pointers = vector
         pointers = along(pointers, at) if length == tiling.width else pointers + at.column % length
-        if tiling.threads_span_rows:  # each thread loads its own, with no exchange through shared memory
+        # Where a vector would get a layout of its own, give it the tile's shape, or the two would meet
+        # through shared memory. Elsewhere that only repeats masked loads.
+        if tiling.threads_span_rows or pointers.dtype.element_ty == tl.float32:
             pointers = tl.broadcast_to(pointers, (tiling.rows, tiling.groups, tiling.chunk))
         values = tl.load(pointers, at.in_row, 0.0, eviction_policy=evict)
     return values
