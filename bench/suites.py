@@ -80,7 +80,12 @@ _ALIGNED = [
     *(
         name
         for dtypes in ("-fp16", "-fp32", "-wfp32")
-        for name in _sweep(("layer", "gate_rms"), (768, 5120), dtypes)
+        for name in _sweep(("layer", "gate_rms"), (768, 1024, 4096, 5120, 12288), dtypes)
+    ),
+    *(
+        name
+        for dtypes in ("", "-fp16", "-fp32", "-wfp32")
+        for name in _sweep(["rms_gate"], (1024, 4096, 9216, 13312, 16384), dtypes)
     ),
 ]
 _UNALIGNED = _sweep(SWEPT_OPS, (250, 1001, 4097, 4100, 7001, 8191, 10002, 14001))

@@ -176,6 +176,9 @@ MATRIX += [  # tilings that take a particular op at a particular width
     *(case_of("layer_norm", (3,), width) for width in (7001, 9001)),
     case_of("add_rms_norm", (3,), 10002),
     *(case_of("rms_norm_gated", (3,), width) for width in (1001, 8256, 11001, 12800)),
+    case_of("rms_norm_gated", (3,), 12800, options={"norm_before_gate": False}),
+    Case("rms_norm_gated", (3,), 15360, {"x": "bfloat16", "z": "bfloat16", "weight": "float32"}),
+    Case("layer_norm", (5,), 896, {"x": "bfloat16", "weight": "float32", "bias": "float32"}),
 ]
 
 

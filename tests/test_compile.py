@@ -58,6 +58,17 @@ def test_wide_loads_and_no_spills(case, target, tmp_path):
             assert not moves_rows or not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "weight", "width"),
+    [("bfloat16", "float32", 13312), ("float16", "float16", 14336), ("float32", "float32", 12288)],
+)
+def test_wide_rows_with_the_gate_last_fit_the_registers(dtype, weight, width, tmp_path):
+    case = Case("rms_norm_gated", (64,), width, {"x": dtype, "z": dtype, "weight": weight})
+    for launch, kernel in compiled(case, DEVICES["sm_90"]):
+        assert launch.kernel == "sum_partials" or launch.tiling.pieces == 1
+        assert spilt_bytes(kernel, tmp_path) == 0, launch.kernel
+
+
 @pytest.mark.parametrize("case", MATRIX[::7], ids=str)
 def test_no_assembler_may_change_the_bits(case):
     """PyTorch and JAX assemble with different versions of ptxas, which is free to fuse these instructions."""

@@ -55,20 +55,28 @@ def _backward_choices(work: Work, device: Device) -> Iterator[tuple[Tiling, floa
         yield tile(roomier, roomier // columns, lean=True), 1.0
         return
 
-    # A lean tile has twice the arithmetic, in idle lanes too, and 512 threads hide it best. A gate adds so
-    # much more that they are worth narrow loads: 86% against 83% at width 13312.
     def lean(chunk: int, threads: int) -> Tiling:
         return Tiling(width, group, chunk, ceil_div(group, chunk), warps=threads // device.warp, lean=True)
 
-    cost_per_lane = {lean(4096, 512): 1.0, lean(2048, 256): 1.15}
-    if "z" in work.names:
-        cost_per_lane[lean(2048, 512)] = 1.1
     # A few registers spilt cost less than a worse tiling, and many still less than a second pass.
-    for tiling in sorted(cost_per_lane, key=lambda tiling: cost_per_lane[tiling] * tiling.size):
-        if tiling.chunks <= 12:
-            yield tiling, 1.07
+    if not _gate_is_brief(work):
+        # A lean tile has twice the arithmetic, in idle lanes too, and 512 threads hide it best. A gate adds
+        # so much more that they are worth narrow loads: 86% against 83% at width 13312.
+        cost_per_lane = {lean(4096, 512): 1.0, lean(2048, 256): 1.15}
+        if "z" in work.names:
+            cost_per_lane[lean(2048, 512)] = 1.1
+        for tiling in sorted(cost_per_lane, key=lambda tiling: cost_per_lane[tiling] * tiling.size):
+            if tiling.chunks <= 12:
+                yield tiling, 1.07
+    elif work.itemsizes("weight") == [4]:  # a lean tile would spill more: 94% against 86% at width 14336
+        yield replace(lean(2048, 256), lean=False), 1.15
     if group <= 12 * 2048:
         yield lean(2048, 256), 1.2
+
+
+def _gate_is_brief(work: Work) -> bool:
+    """A gate that comes last is used up in the first sweep. Long rows load it in wide steps, as needed."""
+    return work.spec.gate_last and vector_of(work.group) == 8 and work.group > 4096
 
 
 def _registers(work: Work, tiling: Tiling, device: Device) -> float:
@@ -79,9 +87,8 @@ def _registers(work: Work, tiling: Tiling, device: Device) -> float:
     if tiling.lean and device.vendor != "hip" and work.dtypes["x"] != "float32":
         per_element = sums + vectors / 2 + work.input_bytes / 4 + 0.25
     else:
-        per_element = (
-            sums + vectors + 2 + ("d_residual_out" in names) / 2 + 2 * ("z" in names) + spec.gate_first
-        )
+        gate = 0 if _gate_is_brief(work) else 2 * ("z" in names) + spec.gate_first
+        per_element = sums + vectors + 2 + ("d_residual_out" in names) / 2 + gate
     return 32 + per_element * tiling.size / (tiling.warps * device.warp)
 
 
