@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from xnorm import _backend, _plan
+from xnorm._dtypes import AS_BYTES
 from xnorm._plan import Kernel
 from xnorm._program import Arrays, Job
 from xnorm._tuning import HOST, Device
@@ -75,10 +76,11 @@ def _carry_out(job: Job, device: Device, start: Start, inputs: Arrays) -> Arrays
     plan = _plan.plan(job, {name: _plan.Layout(a.shape, str(a.dtype)) for name, a in inputs.items()}, device)
     sizes = _plan.size(plan, [a.shape for a in inputs.values()], [None] * len(inputs))
     assert sizes is not None, "the plan was made for these arrays"
-    types = {name: jax.ShapeDtypeStruct(shape, plan.dtypes[name]) for name, shape, _ in sizes.allocations}
+    stored = {name: AS_BYTES.get(dtype, dtype) for name, dtype in plan.dtypes.items()}
+    types = {name: jax.ShapeDtypeStruct(shape, stored[name]) for name, shape, _ in sizes.allocations}
     arrays = dict(inputs)
     if not plan.launches:
-        arrays.update({name: jnp.zeros(types[name].shape, dtype) for name, dtype in job.outputs})
+        arrays.update({name: jnp.zeros(types[name].shape, stored[name]) for name in job.names})
     for index, programs, numbers in sizes.launches:
         kernel = plan.launches[index].kernel
         reads, writes = (
@@ -87,6 +89,7 @@ def _carry_out(job: Job, device: Device, start: Start, inputs: Arrays) -> Arrays
         )
         written = start(kernel, programs, numbers, reads, tuple(types[name] for name in writes))
         arrays.update(zip(writes, written, strict=True))
+    arrays |= {name: arrays[name].view(dtype) for name, dtype in job.outputs if dtype in AS_BYTES}
     return vary({name: arrays[name] for name in job.names}, like=inputs)
 
 
