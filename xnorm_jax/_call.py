@@ -39,7 +39,9 @@ def call(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple
     return program, run(program, backend, inputs)
 
 
-def run(program: Program, backend: str, inputs: Arrays, readers: int = 1) -> Arrays:
+def run(
+    program: Program, backend: str, inputs: Arrays, readers: _transforms.Readers = _transforms.ANYONE
+) -> Arrays:
     """On inputs that fit the program. `y` comes once for each of its `readers`; see `AGAIN`."""
     return _forward(program, backend, _choose_backend(backend, program, inputs), readers, inputs)
 
@@ -81,7 +83,9 @@ def _choose_backend(backend: str, program: Program, inputs: Arrays) -> str:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
-def _forward(program: Program, asked: str, backend: str, readers: int, inputs: Arrays) -> Arrays:
+def _forward(
+    program: Program, asked: str, backend: str, readers: _transforms.Readers, inputs: Arrays
+) -> Arrays:
     _mark.leave(program, asked, inputs)
     job = _transforms.job_for(program, for_backward=False)
     if backend == "native":

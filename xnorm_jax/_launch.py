@@ -16,11 +16,12 @@ from xnorm._dtypes import AS_BYTES
 from xnorm._plan import Kernel
 from xnorm._program import Arrays, Job
 from xnorm._tuning import HOST, Device
-from xnorm_jax import _jax_triton
+from xnorm_jax import _ahead, _jax_triton, _lowering
 from xnorm_jax._arrays import by_formula, vary
 
-# Launches a kernel, given its number of programs, its integers, its inputs and its outputs' types.
-Start = Callable[[Kernel, int, tuple[int, ...], tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]
+# Launches a kernel, given its number of programs, its integers, its inputs and its outputs' types. Last
+# come the places of an input and of an output that is written over it, or None.
+Start = Callable[[Kernel, int, tuple[int, ...], tuple[Any, ...], tuple[Any, ...], Any], Sequence[Any]]
 
 # Triton marks its PTX with the version of the ptxas that it ships, but XLA assembles it with its own, which
 # refuses a newer mark. For these GPUs Triton 3.8 ships CUDA 13.3's. The kernels need only PTX 8.8, which is
@@ -87,43 +88,76 @@ def _carry_out(job: Job, device: Device, start: Start, inputs: Arrays) -> Arrays
             tuple(arrays[slot.name] for slot in kernel.reads),
             [slot.name for slot in kernel.writes],
         )
-        written = start(kernel, programs, numbers, reads, tuple(types[name] for name in writes))
+        over = _over_gradient(plan, types, inputs["d_y"]) if job.over_gradient and index == 0 else None
+        written = start(kernel, programs, numbers, reads, tuple(types[name] for name in writes), over)
         arrays.update(zip(writes, written, strict=True))
     arrays |= {name: arrays[name].view(dtype) for name, dtype in job.outputs if dtype in AS_BYTES}
     return vary({name: arrays[name] for name in job.names}, like=inputs)
 
 
-def _triton_call(
-    device: Device, kernel: Kernel, programs: int, numbers: tuple[int, ...], reads: Any, types: Any
-) -> Sequence[Any]:
-    from xnorm._compile import constants
-    from xnorm._kernels import entry
+def _over_gradient(plan: _plan.Plan, types: dict[str, Any], gradient: jax.Array) -> tuple[int, int] | None:
+    """The places of `d_y` and of a result that can be written over it, in a plan's first launch."""
+    first, *later = (launch.kernel for launch in plan.launches)
+    if any(slot.name == "d_y" for kernel in later for slot in kernel.reads):
+        return None
+    read = [slot.name for slot in first.reads].index("d_y")
+    for written, slot in enumerate(first.writes):
+        alike = slot._replace(name="d_y") == first.reads[read] and types[slot.name].shape == gradient.shape
+        if alike and first.program.operand(slot.name).in_every_row:
+            return read, written
+    return None
 
-    options = dict(kernel.options)
+
+def _triton_call(
+    device: Device, kernel: Kernel, programs: int, numbers: tuple[int, ...], reads: Any, types: Any, over: Any
+) -> Sequence[Any]:
+    from xnorm._kernels import entry
+    from xnorm_jax import _ptx
+
+    options, fresh = dict(kernel.options), [*types]
     if device.arch in PTX_VERSIONS:
         options["ptx_version"] = PTX_VERSIONS[device.arch]
-    with jax.enable_x64():  # or it would refuse the numbers that pass 32 bits
-        return _jax_triton.load().triton_call(
-            reads,
-            numbers,
-            kernel=entry,
-            out_type=types,
-            grid=programs,
-            name=kernel.name,
-            compute_capability=device.arch if device.vendor == "cuda" else None,
-            backend_options=options,
-            **constants(kernel),
-        )
+    if over:
+        del fresh[over[1]]
+
+    def call(arrays: Any) -> list[Any]:
+        arrays = [jax.new_ref(a) if over and place == over[0] else a for place, a in enumerate(arrays)]
+        with jax.enable_x64():  # or it would refuse the numbers that pass 32 bits
+            results = _jax_triton.load().triton_call(
+                tuple(arrays),
+                numbers,
+                kernel=entry,
+                out_type=fresh,
+                grid=programs,
+                name=kernel.name,
+                compute_capability=device.arch if device.vendor == "cuda" else None,
+                backend_options=options,
+                **_ptx.constants(kernel, over),
+            )
+        if over:
+            results.insert(over[1], jax.freeze(arrays[over[0]]))
+        return results
+
+    def type_of(array: Any) -> Any:
+        return jax.core.ShapedArray(array.shape, array.dtype)
+
+    key = kernel, over, device.arch, _jax_triton.number_types(numbers)
+    if device.vendor == "cuda":
+        described = kernel, over, [tuple(map(type_of, reads)), numbers, *map(type_of, fresh)], device.arch
+        _ahead.expect(key, functools.partial(_jax_triton.compile_in_a_process, *described, options))
+    return _lowering.lowered_after(functools.partial(_ahead.wait_for, key), call, reads)
 
 
 def _interpret(
-    kernel: Kernel, programs: int, numbers: tuple[int, ...], reads: Any, types: Any
+    kernel: Kernel, programs: int, numbers: tuple[int, ...], reads: Any, types: Any, over: Any
 ) -> Sequence[Any]:
     from xnorm._interpret import interpret
 
     def on_host(*inputs: Any) -> tuple[np.ndarray, ...]:
         outputs = tuple(map(allocate, types))
         held = [*map(np.ascontiguousarray, inputs), *outputs]
+        if over:
+            outputs[over[1]][...], held[over[0]] = inputs[over[0]], outputs[over[1]]
         interpret(kernel, programs, [array.ctypes.data for array in held], numbers)
         return outputs
 

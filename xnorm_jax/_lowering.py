@@ -35,6 +35,16 @@ def unless_exported(kernels: Function, formula: Function, inputs: Arrays) -> Arr
     return _lowered_by(rule, kernels, inputs)
 
 
+def lowered_after(prepare: Callable[[], None], function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Run `function`, and call `prepare` just before it is lowered."""
+
+    def rule(context: Any, traced: Any, *operands: Any) -> Sequence[Any]:
+        prepare()
+        return mlir.lower_fun(traced)(context, *operands)
+
+    return _lowered_by(rule, function, inputs)
+
+
 def partitioned(function: Function, partition: Any, mesh: Any, facts: Any, inputs: Arrays) -> Arrays:
     """Run `function`, a `custom_partitioning` by `partition`, so that its program can outlive the process.
 

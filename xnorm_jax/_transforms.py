@@ -9,7 +9,7 @@ sharding      each device runs its shard
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,17 @@ from xnorm_jax import _sharding
 from xnorm_jax._arrays import NAMESPACE, by_formula, vary
 
 
-def forward(job: Job, backend: str, readers: int, inputs: Arrays) -> Arrays:
+class Readers(NamedTuple):
+    """What is known of the code that reads `y`."""
+
+    copies: int = 1  # each gives a gradient of its own
+    spare: bool = False  # whether nothing else needs the first gradient, so that it may be written over
+
+
+ANYONE = Readers()
+
+
+def forward(job: Job, backend: str, readers: Readers, inputs: Arrays) -> Arrays:
     """The forward pass on the kernels."""
     carriers = job.program.carriers
     inputs = {
@@ -40,9 +50,9 @@ def forward(job: Job, backend: str, readers: int, inputs: Arrays) -> Arrays:
     }
 
 
-def for_readers(outputs: Arrays, readers: int) -> Arrays:
+def for_readers(outputs: Arrays, readers: Readers) -> Arrays:
     """With a `y` for each of its readers, so that the backward kernel adds up their gradients."""
-    return outputs | {"y" + AGAIN * count: outputs["y"] for count in range(1, readers)}
+    return outputs | {"y" + AGAIN * count: outputs["y"] for count in range(1, readers.copies)}
 
 
 def job_for(program: Program, *, for_backward: bool) -> Job:
@@ -54,7 +64,7 @@ def job_for(program: Program, *, for_backward: bool) -> Job:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _first_order(job: Job, backend: str, readers: int, inputs: Arrays) -> Arrays:
+def _first_order(job: Job, backend: str, readers: Readers, inputs: Arrays) -> Arrays:
     return for_readers(_batchable(job, backend, inputs), readers)
 
 
@@ -63,7 +73,7 @@ class _Wanted(tuple):  # type: ignore[type-arg]
     """Each input's name, and its dtype if it needs a gradient. It rides along with the residuals."""
 
 
-def _first_order_forward(job: Job, backend: str, readers: int, primals: Any) -> Any:
+def _first_order_forward(job: Job, backend: str, readers: Readers, primals: Any) -> Any:
     inputs = {name: primal.value for name, primal in primals.items()}
     outputs = _higher_order(job_for(job.program, for_backward=True), backend, inputs)
     wanted = _Wanted((name, str(p.value.dtype) if p.perturbed else None) for name, p in primals.items())
@@ -75,7 +85,7 @@ def _first_order_forward(job: Job, backend: str, readers: int, primals: Any) -> 
 
 
 def _first_order_backward(
-    job: Job, backend: str, readers: int, residuals: Any, cotangents: Arrays
+    job: Job, backend: str, readers: Readers, residuals: Any, cotangents: Arrays
 ) -> tuple[Arrays]:
     wanted, kept = residuals
     incoming: Arrays = {}
@@ -87,9 +97,13 @@ def _first_order_backward(
     found = {}
     if incoming:
         backward = gradients.Backward(job, {name: dtype for name, dtype in wanted if dtype}, incoming)
-        found = backward.gradients(
-            lambda one, inputs: _higher_order(one, backend, inputs), NAMESPACE, kept, incoming
-        )
+
+        def run(one: Job, inputs: Arrays) -> Arrays:
+            return _higher_order(
+                one._replace(over_gradient=readers.spare and "d_y" in inputs), backend, inputs
+            )
+
+        found = backward.gradients(run, NAMESPACE, kept, incoming)
     return ({name: found.get(name) for name, _ in wanted},)
 
 

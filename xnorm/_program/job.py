@@ -14,6 +14,7 @@ class Job(NamedTuple):
     outputs: tuple[tuple[str, str], ...]  # (name, dtype)
     backward: bool = False
     batch_axes: int = 0  # how many axes `vmap` has put in front of every array
+    over_gradient: bool = False  # in JAX, whether a backward pass may write a result over `d_y`
 
     @property
     def names(self) -> list[str]:

@@ -18,6 +18,7 @@ from xnorm._recognise.placement import View
 from xnorm_jax import _call
 from xnorm_jax._fuse.reader import Reading
 from xnorm_jax._fuse.statements import Block, Slot, Statement
+from xnorm_jax._transforms import Readers
 
 MOST_READERS = 4  # whose gradients the backward kernel adds up itself
 
@@ -39,6 +40,7 @@ def _op(block: Block, reading: Reading, fusion: Fusion, backend: str) -> Stateme
     inputs = [reading.slots[a.node] for a in fusion.inputs.values()]
     copies = [reading.slots[y]] if view.permutes else _share(block, y, reading.slots[y])
     outputs = {"y" + AGAIN * count: slot for count, slot in enumerate(copies)}
+    readers = Readers(len(copies), spare=not view.permutes and _spares_gradient(fusion))
     if "residual_out" in fusion.outputs:
         # Inside `shard_map`, an op's results differ between devices wherever one of its inputs does.
         h = reading.slots[fusion.outputs["residual_out"].node]
@@ -51,13 +53,22 @@ def _op(block: Block, reading: Reading, fusion: Fusion, backend: str) -> Stateme
             given[name] = _viewed(
                 getattr(lax, reading.parts[node])(array) if node in reading.parts else array, view
             )
-        results = _call.run(fusion.program, backend, given, len(copies))
+        results = _call.run(fusion.program, backend, given, readers)
         return [
             _typed(_viewed(results[name], fusion.outputs[name.rstrip(AGAIN)].view), slot.aval)
             for name, slot in outputs.items()
         ]
 
     return Statement(block.statements[y.position].equations, inputs, [*outputs.values()], run)
+
+
+def _spares_gradient(fusion: Fusion) -> bool:
+    """An MLP's arrays are a block's largest, and the gradient from its last matmul has no other use.
+
+    Where a gradient has another use, XLA would copy it before it is written over.
+    """
+    steps, users = fusion.program.steps, fusion.outputs["y"].node.users
+    return [user.op for user in users] == ["matmul"] and not any(s.normalises or s.pairs for s in steps)
 
 
 def _share(block: Block, y: Node, slot: Slot) -> list[Slot]:
