@@ -107,11 +107,11 @@ def test_backend_is_passed_on(stock, x, calls):
 
 
 def test_report_is_a_short_table():
-    layers = [nn.ModuleDict({"norm1": Llama(), "mlp": Block(act=nn.ReLU())}) for _ in range(12)]
+    layers = [nn.ModuleDict({"norm1": Llama(), "mlp": Block(act=nn.Mish())}) for _ in range(12)]
     assert str(patch(nn.ModuleList(layers))).splitlines() == [
         "xnorm: 12 swapped, 12 left",
         "  swapped  12 × *.norm1  rms_norm",
-        "  left     12 × *.mlp    runs relu",
+        "  left     12 × *.mlp    runs mish",
     ]
 
 

@@ -361,6 +361,12 @@ MLPS = {
     "packed up first": (lambda: Block(up_first).pack(), "swiglu, packed"),
     "slices": (lambda: Block(slices, nn.GELU()).pack(), "geglu, packed"),
     "bare": (SiluAndMul, "swiglu, packed"),
+    "interleaved": (lambda: Block(interleaved).pack(), "swiglu, interleaved"),
+    "relu": (lambda: Block(act=nn.ReLU()), "glu, relu"),
+    "sigmoid": (lambda: Block(act=nn.Sigmoid()), "glu, sigmoid"),
+    "alpha": (lambda: Block(act=lambda g: g * torch.sigmoid(1.3 * g)), "swiglu, alpha 1.3"),
+    "offset": (lambda: Block(lambda m, x: m.down(F.gelu(m.gate(x)) * (m.up(x) - 0.3))), "geglu, up + -0.3"),
+    "no gate": (lambda: Block(lambda m, x: m.down(gelu_new(m.up(x)))), "gelu_tanh"),
 }
 
 
@@ -376,7 +382,21 @@ def test_mlp_is_swapped(case, calls):
 
 MLP_LOOK_ALIKES = {
     "clamp": (lambda m, x: m.down(m.act(m.gate(x).clamp(max=10)) * m.up(x)), "runs clamp"),
-    "relu": (lambda m, x: m.down(F.relu(m.gate(x)) * m.up(x)), "runs relu"),
+    "mish": (lambda m, x: m.down(F.mish(m.gate(x)) * m.up(x)), "runs mish"),
+    "two limits": (lambda m, x: m.down(m.act(m.gate(x).clamp(max=2)) * m.up(x).clamp(-3, 3)), "runs clamp"),
+    "uneven limits": (
+        lambda m, x: m.down(m.act(m.gate(x).clamp(max=2)) * m.up(x).clamp(-1, 2)),
+        "runs clamp",
+    ),
+    "gate held below": (
+        lambda m, x: m.down(m.act(m.gate(x).clamp(-2, 2)) * m.up(x).clamp(-2, 2)),
+        "runs clamp",
+    ),
+    "clamp for relu": (lambda m, x: m.down(m.gate(x).clamp(min=0) * m.up(x)), "runs clamp"),
+    "offset in the limit": (
+        lambda m, x: m.down(m.act(m.gate(x).clamp(max=2)) * (m.up(x) + 1).clamp(-2, 2)),
+        "runs clamp",
+    ),
     "multiplier": (lambda m, x: m.down(m.act(m.gate(x) * 1.0001) * m.up(x)), "not SwiGLU"),
     "scaled input": (lambda m, x: m.down(m.act(m.gate(x * 2)) * m.up(x)), "does more"),
     "scaled output": (lambda m, x: m.down(m.act(m.gate(x)) * m.up(x)).mul_(2), "does more"),
@@ -394,8 +414,12 @@ def test_mlp_look_alike_is_left(case):
     assert reason in report.skipped[""]
 
 
-def test_interleaved_projection_is_left():
-    assert patch(Block(interleaved).pack()).skipped == {"": "indexes a tensor"}
+def test_columns_that_alternate_with_up_first_are_left():
+    def up_first(m, x):
+        both = m.packed(x)
+        return m.down(m.act(both[..., 1::2]) * both[..., ::2])
+
+    assert "not SwiGLU" in patch(Block(up_first).pack()).skipped[""]
 
 
 def test_mlp_with_extra_arguments_is_left():

@@ -64,6 +64,16 @@ def mlps_of(model):
     return {name for name, module in model.named_modules() if type(module).__name__.endswith("MLP")}
 
 
+def attention_of(model):
+    return {name for name, _ in model.named_modules() if name.endswith("self_attn")}
+
+
+def launches(report):
+    """A rope has one for the queries and one for the keys. A norm that joins it has none of its own."""
+    ropes = [text for text in report.swapped.values() if text.startswith("rope")]
+    return len(report.swapped) + len(ropes) - sum(text.count("_norm") for text in ropes)
+
+
 def tokens(device="cpu"):
     return torch.randint(3, 64, (2, 7), generator=torch.Generator().manual_seed(0)).to(device)
 
@@ -91,10 +101,10 @@ def _no_fla(monkeypatch):
 def test_logits_and_gradients_match(family, calls):
     stock = build(family)
     ours, report = patched_copy(stock)
-    assert report.swapped.keys() == norms_of(stock) | mlps_of(stock)
+    assert report.swapped.keys() == norms_of(stock) | mlps_of(stock) | attention_of(stock)
     assert all(name.endswith("experts") for name in report.skipped)
     assert_same_step(ours, stock)
-    assert len(calls) == len(report.swapped)
+    assert len(calls) == launches(report)
 
 
 def test_with_the_kernels():
@@ -184,7 +194,7 @@ def test_lora(patch_first, calls):
         report = patch(ours := adapt(ours))
     stock = adapt(stock)
     assert_same_step(ours, stock)
-    assert len(calls) == len(report.swapped) == 7 and not report.skipped
+    assert len(calls) == launches(report) == 11 and not report.skipped
     assert_close(ours.merge_and_unload()(tokens()).logits, stock.merge_and_unload()(tokens()).logits)
 
 
@@ -247,7 +257,7 @@ def test_on_the_gpu(family, calls):
     stock = build(family).cuda()
     ours, report = patched_copy(stock, backend="triton")
     assert_same_step(ours, stock, "cuda")
-    assert calls == ["triton"] * len(report.swapped)
+    assert calls == ["triton"] * launches(report)
 
 
 @pytest.mark.gpu

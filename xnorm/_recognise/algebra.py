@@ -90,6 +90,10 @@ class Expr:
     def mean_sizes(self) -> set[int]:
         return {atom.sizes[0] for atom, _ in self.factors() if atom.name == "mean" and atom.sizes}
 
+    def arguments(self, name: str) -> list[Expr]:
+        """What a function is applied to."""
+        return [a.argument for a, _ in self.factors() if a.name == name and a.argument is not None]
+
     def brackets(self, power: float) -> list[Expr]:
         """The sums that are raised to this power, each scaled so that its largest variable term has 1."""
         return [a.argument for a, p in self.factors() if a.name == "bracket" and a.argument and p == power]
@@ -114,8 +118,13 @@ def symbol(name: str) -> Expr:
     return apply(name, None)
 
 
-def columns(x: Expr, start: int, stop: int) -> Expr:
-    return apply("columns", x, start, stop)
+def columns(x: Expr, start: int, stop: int, step: int = 1) -> Expr:
+    return apply("columns", x, start, start + step * len(range(start, stop, step)), step)
+
+
+def is_positive(x: Expr) -> Expr:
+    """At zero it is 0. So the side that a `where` takes there, with its gradient, is part of the form."""
+    return apply("is_positive", x)
 
 
 def mean(x: Expr, size: int) -> Expr:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from xnorm._program import Step
 from xnorm._recognise.algebra import Expr
+from xnorm._steps.activate import Activate
+from xnorm._steps.activations import ACTIVATIONS
 from xnorm._steps.affine import Affine
 from xnorm._steps.gate import Gate
 from xnorm._steps.glu import Glu
@@ -31,7 +33,9 @@ def chains(target: Expr, width: int) -> Iterator[Sequence[Place]]:
         if size > 1 and width % size == 0:
             group_size = None if size == width else size
             yield [Read()], gates, _norms(target, group_size), _affines(target, group_size), gates, store
-    yield _glus(), store
+    if not target.mean_sizes():
+        yield [Read()], [Activate(name) for name in ACTIVATIONS], store
+        yield _glus(target), store
 
 
 def bare_norms(target: Expr, width: int) -> Iterator[Sequence[Place]]:
@@ -62,5 +66,29 @@ def _affines(target: Expr, group_size: int | None) -> Place:
     return [None, *weighted, Affine(False, True, 0.0, group_size)]
 
 
-def _glus() -> Place:
-    return [Glu(name, _DTYPE, packed) for name in ("silu", "gelu", "gelu_tanh") for packed in (False, True)]
+def _glus(target: Expr) -> Place:
+    """A limit is a constant in a comparison, and `alpha` a coefficient in a sigmoid."""
+    bounds = sorted({abs(argument.constant) for argument in target.arguments("is_positive")})
+    limits = [(limit, after) for limit in bounds[:1] for after in (False, True)] or [(None, False)]
+    alphas = {c for argument in target.arguments("sigmoid") for c in argument.terms.values()}
+    activations = [("silu", alpha) for alpha in (1.0, *sorted(alphas - {1.0}, key=abs))]
+    activations += [(name, 1.0) for name in ACTIVATIONS if name not in ("silu", "quick_gelu")]
+    return [
+        Glu(name, _DTYPE, *packing, (False, False), alpha, *limit, offset)
+        for offset in _up_offsets(target)
+        for name, alpha in activations
+        for limit in limits
+        for packing in ((False, False), (True, False), (True, True))
+    ]
+
+
+def _up_offsets(target: Expr) -> list[float]:
+    """In `first * (up + offset)`, it is the ratio of two terms that differ only by `up`."""
+    ratios = {
+        _without_noise(target.terms[rest] / coefficient)
+        for product, coefficient in target.terms.items()
+        for atom, power in product
+        if power == 1 and atom.name not in ("is_positive", "is_at_most_zero", "sigmoid", "erfc")
+        if (rest := product - {(atom, power)}) in target.terms
+    }
+    return sorted({0.0, *ratios}, key=abs)

@@ -39,7 +39,7 @@ class _NoRope(Exception):
     pass
 
 
-def rope_at(joined: Node) -> Link | None:
+def rope_at(joined: Node, widest: int = WIDEST_HEAD) -> Link | None:
     """A `Miss` if two tables turn a row here, and yet not as a rope does."""
     if joined.op not in ("join", "put") or joined.detail[0] < len(joined.shape) - 2:
         return None
@@ -49,7 +49,7 @@ def rope_at(joined: Node) -> Link | None:
     resembles = False
     for row, out in itertools.product(rows, outs):
         for leading, head in _heads(row, out):
-            if found and (found.columns or 0) >= head:
+            if head > widest or (found and (found.columns or 0) >= head):
                 continue
             try:
                 lines, inner, tables = _lines(row, out, leading)
@@ -77,7 +77,7 @@ def _heads(row: Node, out: Node) -> Iterator[tuple[int, int]]:
     for leading in range(max(len(row.shape) - 2, 0), len(row.shape))[::-1]:
         if row.shape[:leading] == out.shape[:leading] and len(out.shape) > leading:
             head = product(row.shape[leading:])
-            if isinstance(head, int) and 2 <= head <= WIDEST_HEAD and head == product(out.shape[leading:]):
+            if isinstance(head, int) and head >= 2 and head == product(out.shape[leading:]):
                 yield leading, head
 
 

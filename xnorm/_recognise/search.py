@@ -78,4 +78,6 @@ class _Search:
 
     def _read(self, operand: Operand, binding: Binding) -> Expr:
         whole, start = self.values[binding[operand.name]].expr, operand.part * self.width
+        if operand.interleaved:
+            return algebra.columns(whole, operand.part, operand.parts * self.width, operand.parts)
         return whole if operand.parts == 1 else algebra.columns(whole, start, start + self.width)

@@ -38,6 +38,16 @@ def activated(activation: str, z: Expr) -> Expr:
     return Activating(activation).activated(_NAMESPACE, _Array(z, ())).expr
 
 
+def clamped(x: Expr, low: float | None, high: float | None) -> Expr:
+    """Exactly at a limit, the gradient passes."""
+    array = result = _Array(x, ())
+    if high is not None:
+        result = _NAMESPACE.where(array > high, high, result)
+    if low is not None:
+        result = _NAMESPACE.where(array < low, low, result)
+    return result.expr
+
+
 def _elementwise(function: Callable[..., Expr]) -> Callable[..., _Array]:
     def on_arrays(*arguments: _Array | float) -> _Array:
         shape = max((a.shape for a in arguments if isinstance(a, _Array)), key=math.prod)
@@ -65,6 +75,8 @@ class _Array:
     __mul__ = __rmul__ = _elementwise(operator.mul)
     __truediv__ = _elementwise(operator.truediv)
     __abs__ = _elementwise(lambda x: algebra.apply("abs", x))
+    __gt__ = _elementwise(lambda a, b: algebra.is_positive(a - b))
+    __lt__ = _elementwise(lambda a, b: algebra.is_positive(b - a))
     __le__ = _elementwise(lambda a, b: algebra.apply("is_at_most_zero", a - b))
 
 

@@ -31,9 +31,19 @@ class Fused:
     def __init__(self, program: Program, operands: tuple[str, ...]) -> None:
         self.program, self.operands = program, operands
         self._ops = _ops(program, operands)
+        self._longer: dict[tuple[Step, ...], Fused] = {}
 
     def run(self, arrays: Sequence[Tensor | None], dtype: torch.dtype, backend: str) -> Tensor:
         return call(self._ops[dtype], arrays, {"backend": backend})[1]["y"]
+
+    def followed_by(self, steps: tuple[Step, ...]) -> Fused:
+        """With more steps before the store. Their operands come after its own."""
+        longer = self._longer.get(steps)
+        if longer is None:
+            *own, store = self.program.steps
+            names = [operand.name for step in steps for operand in step.operands if operand]
+            longer = self._longer[steps] = Fused(Program(*own, *steps, store), (*self.operands, *names))
+        return longer
 
     def step(self, kind: type[S]) -> S | None:
         return next((step for step in self.program.steps if isinstance(step, kind)), None)

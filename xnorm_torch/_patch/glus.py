@@ -1,4 +1,4 @@
-"""Recognises a gated activation with the projections around it.
+"""Recognises an activation, gated or not, with the projections around it.
 
 Projections are black boxes, both here and in the swap, which calls them as the original did. So
 they may be quantised, sharded, hooked or given adapters, before patching or after.
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from xnorm._recognise import Value, recognise
 from xnorm._recognise.algebra import Expr, columns, symbol
+from xnorm._steps.activate import Activate
 from xnorm._steps.glu import Glu
 
 from .fused import Fused
 from .internals import full_shape
-from .swaps import GluSwap, gate_parts
+from .swaps import GluSwap, gate_parts, has_the_same_gradient
 from .tracer import Unexplained
 from .trial import Conditions, Subject, Trial, probes, survey
 
@@ -37,7 +38,7 @@ def projection_width(module: nn.Module) -> int | None:
 
 
 def recognise_glu(subject: Subject, widths: dict[str, int], backend: str) -> GluSwap:
-    (argument,) = subject.arguments(at_most=1)
+    (argument,) = subject.arguments(at_most=1, variadic=len(widths) == 1)
 
     def trace(conditions: Conditions) -> tuple[tuple[str, ...], str | None, Expr]:
         run = _Run(subject, widths, conditions)
@@ -52,7 +53,14 @@ def recognise_glu(subject: Subject, widths: dict[str, int], backend: str) -> Glu
         )
     ranks = tuple(len(conditions.leading) + 1 for conditions in accepted)
     return GluSwap(
-        arguments=(argument.name,), ranks=ranks, backend=backend, glu=glu, sources=sources, down=down
+        arguments=(argument.name,),
+        ranks=ranks,
+        backend=backend,
+        kernels=run.trial.tracer.kernels,
+        glu=glu,
+        sources=sources,
+        down=down,
+        trains=has_the_same_gradient(glu),
     )
 
 
@@ -66,7 +74,7 @@ class _Run:
     def __init__(self, subject: Subject, widths: dict[str, int], conditions: Conditions) -> None:
         if not widths:
             conditions = replace(conditions, weight_dtype=conditions.dtype)
-        self.trial = trial = Trial(subject, conditions, fixed_axes=1 if widths else 0)
+        self.trial = trial = Trial(subject, conditions, fixed_axes=1 if widths else 0, clamps=True)
         self.sources: list[str] = []
         self.down: str | None = None
         self._x = trial.input(_X, (_INPUT_WIDTH,))
@@ -113,10 +121,12 @@ def _match(formula: Expr, sources: dict[str, int]) -> Fused:
         half = length // 2
         runs = {"first half": (0, half), "second half": (half, length)}
         halves = {key: Value(columns(symbol(name), a, b), b - a) for key, (a, b) in runs.items()}
-        tries = [(half, whole), (half, halves)]
+        tries = [(half, whole), (half, halves), (length, whole)]
     for width, values in tries:
         match = recognise(formula, width, values)
-        if match and isinstance(match.program.steps[0], Glu):
+        if match and any(isinstance(step, Glu | Activate) for step in match.program.steps):
             operand_of = {value: operand for operand, value in match.binding.items()}
             return Fused(match.program, tuple(operand_of[value] for value in values))
-    raise Unexplained("is not SwiGLU or GeGLU")
+    if formula.arguments("is_positive"):
+        raise Unexplained("runs clamp, but not as a GLU with a limit does")
+    raise Unexplained("is not SwiGLU, GeGLU, or another of xnorm's GLUs or activations")

@@ -29,6 +29,12 @@ def installed_swap(module: nn.Module) -> Swap | None:
     return vars(module).get(_SWAP)
 
 
+def runs_its_swap(module: nn.Module) -> Swap | None:
+    """Its swap, unless a later subclass has a forward of its own."""
+    swap, cls = installed_swap(module), type(module)
+    return swap if swap and cls.forward is patched_class(getattr(cls, ORIGINAL)).forward else None
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether the instance has been given a forward that may not end up in its class's."""
     return "forward" in vars(module) and not _bound_forwards(module)
@@ -37,7 +43,7 @@ def has_foreign_forward(module: nn.Module) -> bool:
 def install(module: nn.Module, swap: Swap) -> None:
     cls: Any = type(module)
     if not hasattr(cls, ORIGINAL):
-        _set_class(module, _patched_class(cls))
+        _set_class(module, patched_class(cls))
     vars(module)[_SWAP] = swap
 
 
@@ -60,17 +66,16 @@ def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 @functools.cache
-def _patched_class(cls: Any) -> Any:
+def patched_class(cls: Any) -> Any:
     original = cls.forward
 
     def run(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         swap = getattr(self, _SWAP)
-        if swap is not None and not is_tracing():  # a TorchScript trace is meant to run without Python
-            inputs = _by_position(swap.arguments, args, kwargs) if kwargs else args
-            if 0 < len(inputs) <= len(swap.arguments):
-                y = swap.run(self, *inputs)
-                if y is not None:
-                    return y
+        # A TorchScript trace is meant to run without Python.
+        if swap is not None and not is_tracing() and not (args and swap.gives_way(args[0])):
+            y = swap.call(self, args, kwargs)
+            if y is not NotImplemented:
+                return y
         return original(self, *args, **kwargs)
 
     def __setstate__(self: nn.Module, state: Any) -> None:
@@ -116,10 +121,4 @@ def _disguised(_xnorm_run: Callable[..., Any], original: Any) -> Callable[..., A
 
 
 def _blank(cls: Any) -> nn.Module:
-    return object.__new__(_patched_class(cls))
-
-
-def _by_position(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """All the arguments in order, or none unless the keywords name just the next ones."""
-    rest = [kwargs[name] for name in names[len(args) : len(args) + len(kwargs)] if name in kwargs]
-    return (*args, *rest) if len(rest) == len(kwargs) else ()
+    return object.__new__(patched_class(cls))

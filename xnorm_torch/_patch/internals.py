@@ -1,10 +1,15 @@
 """The private attributes of other libraries that patching relies on."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]  # the only way to see the ATen ops that a function comes to
 
 # Accelerate's hooks replace `module.forward`, and call the bound method that they found there from
 # this attribute. Unless it is rebound, a model loaded with a `device_map` would never see a swap.
@@ -17,6 +22,25 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 def full_shape(weight: Tensor) -> tuple[int, ...]:
     """DeepSpeed's ZeRO-3 leaves a parameter empty between calls, and notes its shape on it."""
     return tuple(getattr(weight, "ds_shape", weight.shape))
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been written to. Under inference mode nothing counts that."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def hub_function(value: Any, caller: nn.Module) -> Any:
+    """The function in a wrapper from the `kernels` package, if that only calls it. Else the value itself.
+
+    Where that package is installed, transformers wraps its rope functions for `kernelize` to replace.
+    """
+    if not isinstance(value, nn.Module) or not hasattr(type(value), "kernel_layer_name"):
+        return value
+    forward: Any = type(value).forward
+    names = forward.__code__.co_freevars
+    if "func" not in names or any(map(is_observed, (value, *vars(caller).get("_kernel_funcs", {}).values()))):
+        return value
+    return forward.__closure__[names.index("func")].cell_contents
 
 
 def cuda_autocasts(op: str) -> bool:

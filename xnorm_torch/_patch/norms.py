@@ -1,4 +1,4 @@
-"""Recognises a norm: plain, offset, grouped or gated."""
+"""Recognises a module with no projection: a norm, plain, offset, grouped or gated, or an activation."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from .dtypes import add_out_dtypes
 from .fused import Fused, with_options
 from .internals import full_shape
 from .standin import own_tensors
-from .swaps import NORM_OPERANDS, NormSwap, over_axes
-from .tracer import Unexplained
+from .swaps import NORM_OPERANDS, ActivationSwap, NormSwap, over_axes
+from .tracer import Unexplained, UnknownOp
 from .trial import Conditions, Rejected, Subject, Trial, probes, survey
 
 _LARGEST_WEIGHT = 2**18  # probes are as wide as the weight, and run on the CPU
@@ -109,18 +109,19 @@ class _Examination:
             _, y = self._run(Conditions((2, 3), transposed=True), gated)
             keeps_strides = not y.is_contiguous()
         trial, _ = self._run(accepted[0], gated)
-        return NormSwap(
+        normalise = norm.step(Normalise)
+        return (NormSwap if normalise else ActivationSwap)(
             arguments=tuple(argument.name for argument in arguments),
             ranks=tuple(len(conditions.leading) + len(self.trailing) for conditions in accepted),
             backend=backend,
             plain=plain,
             gated=norm if gated else None,
-            group_size=next(s.group_size for s in match.program.steps if isinstance(s, Normalise)),
+            group_size=normalise.group_size if normalise else None,
             weights=weights,
             trailing=self.trailing,
             weight_shapes=tuple(self.shapes[name] if name else None for name in weights),
             keeps_strides=keeps_strides,
-            was_one_kernel=len(trial.tracer.ops) == 1,
+            kernels=trial.tracer.kernels,
         )
 
     def _recognise(self, gated: bool) -> tuple[Match, list[Conditions]]:
@@ -164,7 +165,8 @@ class _Examination:
             values[name] = Value(symbol(name), math.prod(self.shapes[name]), in_every_row=False)
         match = recognise(formula, width, values)
         if match is None or match.binding.get("x") != _X or not match.binding.keys() <= {*NORM_OPERANDS}:
-            raise Unexplained(why_no_norm(formula))
+            has_relu = formula.arguments("is_at_most_zero")
+            raise UnknownOp("relu") if has_relu else Unexplained(why_no_norm(formula))
         return match
 
 

@@ -7,7 +7,7 @@ them. It takes only the calls that were examined, and returns None to leave any 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,10 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from xnorm._program.checks import MAX_WIDTH
+from xnorm._steps.activations import Activating
 from xnorm._steps.affine import Affine
 from xnorm._steps.gate import Gate
 from xnorm._steps.glu import Glu as GluStep
 from xnorm._steps.normalise import Normalise
+from xnorm_torch._arrays import NAMESPACE
 from xnorm_torch._order import inverse, memory_order
 
 from .first_swaps import Glu, Norm  # pickles look for the two here
@@ -34,12 +37,14 @@ _ACTIVATIONS: dict[str, Any] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
-# PyTorch launches from C++: a fused norm, or an activation and a product, cost the host about 20 µs
-# less than one kernel of ours. Below this many elements the GPU cannot win that back.
-_LAUNCH_BOUND = 2**20
+_UNROUNDED = replace(NAMESPACE, rounded=lambda a, dtype: a)
+# PyTorch launches from C++, so one or two of its kernels cost the host less than one of ours: about 10 µs
+# less going forward, and 70 with the backward pass. From about this many elements the GPU wins that back.
+_WORTH_A_LAUNCH = 2**23
+_MANY = 3  # kernels, which cost the host at least as much as ours
 
 
-def _is_ordinary(t: Any) -> bool:
+def is_ordinary(t: Any) -> bool:
     """False for float64, which has no kernels, and for subclasses with rules of their own, as DTensor."""
     kind = type(t)
     # ONNX has no op of ours, and has its own for the original's.
@@ -86,18 +91,40 @@ class Swap:
     ranks: tuple[int, ...]
     backend: str
     guard: Guard = Guard()
+    kernels: int = _MANY  # that the original launches for what the swap does in one
+
+    growth = 1  # from the input's elements to those of the op
+
+    @property
+    def activation(self) -> str | None:
+        """Its name, if an activation is all that the op does."""
+        return None
+
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The forward's result, or `NotImplemented`."""
+        inputs = _by_position(self.arguments, args, kwargs) if kwargs else args
+        y = self.run(module, *inputs) if 0 < len(inputs) <= len(self.arguments) else None
+        return NotImplemented if y is None else y
 
     def run(self, module: nn.Module, *inputs: Any) -> Tensor | None:
         raise NotImplementedError
 
-    def _is_launch_bound(self, x: Tensor) -> bool:
-        """Whether this is an inference call so small that it takes the time of its launches."""
+    def gives_way(self, x: Any) -> bool:
+        """Whether a call takes the time of its launches, and the original's are the quicker."""
         return (
-            self.backend == "auto"
+            self.kernels < _MANY
+            and type(x) is Tensor
             and x.is_cuda
-            and not (torch.is_grad_enabled() or is_compiling())
-            and x.numel() < _LAUNCH_BOUND
+            and self.backend == "auto"
+            and not is_compiling()
+            and x.numel() * self.growth < _WORTH_A_LAUNCH
         )
+
+
+def _by_position(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """All the arguments in order, or none unless the keywords name just the next ones."""
+    rest = [kwargs[name] for name in names[len(args) : len(args) + len(kwargs)] if name in kwargs]
+    return (*args, *rest) if len(rest) == len(kwargs) else ()
 
 
 def over_axes(
@@ -121,6 +148,14 @@ def over_axes(
     return norm.run((x.flatten(-axes), z, weight, bias), dtype, backend).view(x.shape)
 
 
+def in_memory_order(norm: Fused, axes: int, x: Tensor, z: Tensor | None, *rest: Any) -> Tensor:
+    """`over_axes` for heads that are transposed. They are read in place, and come out in the same layout."""
+    leading = x.ndim - axes
+    order = memory_order(x.stride()[:leading]) + list(range(leading, x.ndim))
+    z = None if z is None else z.permute(order)
+    return over_axes(norm, axes, x.permute(order), z, *rest).permute(inverse(order))
+
+
 @dataclass(frozen=True, kw_only=True)
 class NormSwap(Swap):
     plain: Fused | None  # for a call without a gate, if the module takes one
@@ -130,7 +165,6 @@ class NormSwap(Swap):
     trailing: tuple[int, ...] | None  # the input's last axes; None for any whole number of groups
     weight_shapes: tuple[tuple[int, ...] | None, ...]
     keeps_strides: bool
-    was_one_kernel: bool
     # By device, autocast's dtype, and the dtypes of x, z, weight and bias; as of this version of PyTorch.
     out_dtypes: dict[tuple[Any, ...], torch.dtype] = field(default_factory=dict, hash=False)
     torch_version: str = ""
@@ -138,10 +172,21 @@ class NormSwap(Swap):
     def run(  # type: ignore[override]
         self, module: nn.Module, x: Tensor, z: Tensor | None = None
     ) -> Tensor | None:
-        if not _is_ordinary(x) or (self.was_one_kernel and self._is_launch_bound(x)) or not self._takes(x, z):
+        found = self.admit(module, x, z)
+        if found is None:
             return None
-        norm = self.plain if z is None else self.gated
-        if norm is None:
+        weight, bias, dtype = found
+        norm, axes = self.plain if z is None else self.gated, len(self.trailing) if self.trailing else 1
+        assert norm is not None
+        if x.is_contiguous():
+            return over_axes(norm, axes, x, z, weight, bias, dtype, self.backend)
+        if not self.keeps_strides:
+            return over_axes(norm, axes, x, z, weight, bias, dtype, self.backend).contiguous()
+        return in_memory_order(norm, axes, x, z, weight, bias, dtype, self.backend)
+
+    def admit(self, module: nn.Module, x: Any, z: Any) -> tuple[Any, Any, torch.dtype] | None:
+        """The weight, the bias and the result's dtype, if such a call was examined."""
+        if not is_ordinary(x) or not self._takes(x, z) or (self.plain if z is None else self.gated) is None:
             return None
         weight_name, bias_name = self.weights
         weight = getattr(module, weight_name) if weight_name else None
@@ -150,19 +195,7 @@ class NormSwap(Swap):
         if not (_fits(weight, weight_shape) and _fits(bias, bias_shape) and self.guard.admits(module)):
             return None
         dtype = self._out_dtype(x, z, weight, bias)
-        if dtype is None:
-            return None
-        axes = len(self.trailing) if self.trailing else 1
-        if x.is_contiguous():
-            return over_axes(norm, axes, x, z, weight, bias, dtype, self.backend)
-        if not self.keeps_strides:
-            return over_axes(norm, axes, x, z, weight, bias, dtype, self.backend).contiguous()
-        # Heads transposed before the norm are read in place, and come out in the original's layout.
-        leading = x.ndim - axes
-        order = memory_order(x.stride()[:leading]) + list(range(leading, x.ndim))
-        z = None if z is None else z.permute(order)
-        y = over_axes(norm, axes, x.permute(order), z, weight, bias, dtype, self.backend)
-        return y.permute(inverse(order))
+        return None if dtype is None else (weight, bias, dtype)
 
     def _takes(self, x: Tensor, z: Tensor | None) -> bool:
         shape = x.shape
@@ -190,6 +223,8 @@ class NormSwap(Swap):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if vars(self).pop("was_one_kernel", False):
+            vars(self).update(kernels=1)
         if isinstance(first := vars(self).pop("norm", None), Norm):
             vars(self).update(first.fields(NORM_OPERANDS, vars(self).pop("needs_gate")))
 
@@ -211,8 +246,24 @@ class NormSwap(Swap):
         return ", ".join(words)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ActivationSwap(NormSwap):
+    """It has no weights. Its result's dtype is looked up as a norm's is, since autocast widens a power."""
+
+    def _takes(self, x: Tensor, z: Tensor | None) -> bool:
+        return super()._takes(x, z) and x.is_contiguous() and x.shape[-1] <= MAX_WIDTH
+
+    @property
+    def activation(self) -> str:
+        assert self.plain is not None
+        return self.plain.program.steps[1].word
+
+    def __str__(self) -> str:
+        return self.activation
+
+
 def _fits(t: Any, shape: tuple[int, ...] | None) -> bool:
-    return shape is None or (_is_ordinary(t) and t.shape == shape)
+    return shape is None or (is_ordinary(t) and t.shape == shape)
 
 
 def gate_parts(fused: Fused, parts: list[Tensor], backend: str) -> Tensor:
@@ -223,43 +274,86 @@ def gate_parts(fused: Fused, parts: list[Tensor], backend: str) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class GluSwap(Swap):
+    """An MLP. Its program is a GLU, or an activation alone."""
+
     glu: Fused
     sources: tuple[str, ...]  # in the original's order, which matters to adapters with dropout
     down: str | None
+    trains: bool = True  # False if the original's gradient differs exactly at a limit
+
+    @property
+    def growth(self) -> int:  # type: ignore[override]
+        return 4 if self.sources else 1  # as is usual for a hidden layer
+
+    @property
+    def activation(self) -> str | None:
+        return None if isinstance(self._step, GluStep) else self._step.activation
 
     def run(  # type: ignore[override]
         self, module: nn.Module, x: Tensor
     ) -> Tensor | None:
-        if not _is_ordinary(x) or self._is_launch_bound(x):
+        if not is_ordinary(x) or x.ndim not in self.ranks or not self.guard.admits(module):
             return None
-        if x.ndim not in self.ranks or not self.guard.admits(module):
+        if not self.trains and torch.is_grad_enabled():
             return None
         hidden = self._gate([getattr(module, name)(x) for name in self.sources] or [x])
         return getattr(module, self.down)(hidden) if self.down else hidden
 
     def _gate(self, parts: list[Tensor]) -> Tensor:
-        first = parts[0]
+        first, gated = parts[0], self.glu.operands != ("x",)
         if len(parts) == 1:
-            fusable = _is_ordinary(first) and first.shape[-1] % 2 == 0
+            fusable = is_ordinary(first) and not (gated and first.shape[-1] % 2)
         else:
-            fusable = _is_ordinary(first) and _fits(parts[1], first.shape) and parts[1].dtype == first.dtype
+            fusable = is_ordinary(first) and _fits(parts[1], first.shape) and parts[1].dtype == first.dtype
         if fusable:
             return gate_parts(self.glu, parts, self.backend)
-        a, b = parts if len(parts) == 2 else first.chunk(2, -1)
-        gate, up = (a, b) if self.glu.operands[0] == "gate" else (b, a)
-        return _ACTIVATIONS[self._step.activation](gate) * up
+        step = self._step
+        if not isinstance(step, GluStep):
+            return _natively(step, first)
+        if len(parts) == 1:
+            parts = [first[..., 0::2], first[..., 1::2]] if step.interleaved else [*first.chunk(2, -1)]
+        gate, up = parts if self.glu.operands[0] == "gate" else parts[::-1]
+        if step.limit is None and not step.up_offset:
+            return _natively(step, gate) * up
+        return step.formula(_UNROUNDED, None, gate, up, None, None)
 
     @property
-    def _step(self) -> GluStep:
-        step = self.glu.program.steps[0]
-        assert isinstance(step, GluStep)
-        return step
+    def _step(self) -> Activating:
+        return next(step for step in self.glu.program.steps if isinstance(step, Activating))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"kernels": 2} | state)
         if isinstance(first := state["glu"], Glu):
             vars(self).update(glu=first.fused(len(self.sources)))
+        vars(self).update(trains=has_the_same_gradient(self.glu))  # as of this version of PyTorch
 
     def __str__(self) -> str:
-        tanh = ", tanh" if self._step.activation == "gelu_tanh" else ""
-        return self._step.word + tanh + (", packed" if len(self.sources) < 2 else "")
+        step = self._step
+        if not isinstance(step, GluStep):
+            return step.word
+        words = {
+            step.word: True,
+            "tanh": step.activation == "gelu_tanh",
+            step.activation: step.word == "glu",
+            f"alpha {step.alpha:g}": step.alpha != 1,
+            f"limit {step.limit or 0:g}" + " after the activation" * step.limit_after: step.limit is not None,
+            f"up + {step.up_offset:g}": step.up_offset,
+            "interleaved" if step.interleaved else "packed": len(self.sources) < 2,
+            "only without gradients": not self.trains,
+        }
+        return ", ".join(word for word, holds in words.items() if holds)
+
+
+def _natively(step: Activating, z: Tensor) -> Tensor:
+    own = _ACTIVATIONS.get(step.activation) if step.alpha == 1 else None
+    return own(z) if own else step.activated(NAMESPACE, z)
+
+
+def has_the_same_gradient(fused: Fused) -> bool:
+    """As PyTorch's ops. In bf16, values do land exactly on a limit."""
+    step = fused.step(GluStep)
+    if step is None or step.limit is None:
+        return True
+    from xnorm_torch._compiler.internals import clamp_passes_at_limit  # which imports Dynamo
+
+    return clamp_passes_at_limit()

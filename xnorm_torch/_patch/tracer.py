@@ -41,13 +41,13 @@ def spelling_of(func: Any) -> str:
     return func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
 
 
-class _Size(int):
+class Size(int):
     """A size that differs from call to call: fit for arithmetic and reshapes, but not for a branch."""
 
     __hash__ = int.__hash__
 
     def __eq__(self, other: object) -> bool:
-        return int(self) == int(other) if isinstance(other, _Size) else self._branch()
+        return int(self) == int(other) if isinstance(other, Size) else self._branch()
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -59,12 +59,12 @@ class _Size(int):
 
 
 def _stays_a_size(method: Callable[[int, Any], Any]) -> Callable[[int, Any], Any]:
-    return lambda self, other: _Size(method(self, other)) if isinstance(other, int) else NotImplemented
+    return lambda self, other: Size(method(self, other)) if isinstance(other, int) else NotImplemented
 
 
 for _name in ("add", "sub", "mul", "floordiv", "mod"):
     for _method in (f"__{_name}__", f"__r{_name}__"):
-        setattr(_Size, _method, _stays_a_size(getattr(int, _method)))
+        setattr(Size, _method, _stays_a_size(getattr(int, _method)))
 
 
 _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
@@ -85,6 +85,7 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
     "erf": algebra.erf,
     "sigmoid": algebra.sigmoid,
     "silu": lambda x: symbols.activated("silu", x),
+    "relu": lambda x: symbols.activated("relu", x),
 }
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
@@ -96,21 +97,31 @@ GPU_FACTS = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False
 _SIZES = {"shape", "size", "numel"}
 _VALUE_READS = {"bool", "item", "tolist", "numpy"}
 _OTHER = {"pow", "gelu", "dropout", "getitem", "chunk", "split"}
+_FREE = {*_CASTS, *_RESHAPES, "contiguous", "dropout", "getitem", "chunk", "split"}
+_CLAMPS = {"clamp", "clip", "clamp_max"}
 _KNOWN = {*_BINARY, *_UNARY, *_CASTS, *_RESHAPES, *_COPIES, *_MOMENTS, *_FUSED_NORMS, *_OTHER}
 
 
 class Tracer(TorchFunctionMode):
     """Runs each op that it can explain, and raises `Unexplained` in place of any other."""
 
-    def __init__(self, *, fixed_axes: int, dtypes: set[torch.dtype], grad: bool, claim_gpu: bool) -> None:
+    def __init__(
+        self, *, fixed_axes: int, dtypes: set[torch.dtype], grad: bool, claim_gpu: bool, clamps: bool
+    ) -> None:
         super().__init__()
         self.ops: list[str] = []
         self._fixed_axes = fixed_axes
         self._dtypes = {torch.float32, torch.float64, *dtypes}
         self._claim_gpu = claim_gpu
         self._grad = grad
+        self._known = _KNOWN | _CLAMPS if clamps else _KNOWN
         self._values: dict[Tensor, Expr] = {}  # tensors hash by identity
         self._read_only: list[Tensor] = []
+
+    @property
+    def kernels(self) -> int:
+        """How many the ops so far launch at the least."""
+        return sum(name not in _FREE for name in self.ops)
 
     def declare(self, tensor: Tensor, name: str) -> None:
         self._values[tensor] = algebra.symbol(name)
@@ -141,7 +152,7 @@ class Tracer(TorchFunctionMode):
             raise Branches("branches on the values of a tensor")
         if torch.is_grad_enabled() != self._grad or name == "set_grad_enabled":
             raise Unexplained("has a backward of its own, or turns gradients off")
-        if name not in _KNOWN or not args or kwargs.get("out") is not None:
+        if name not in self._known or not args or kwargs.get("out") is not None:
             raise UnknownOp(name)
 
         self.ops.append(name)
@@ -170,6 +181,8 @@ class Tracer(TorchFunctionMode):
             return x ** float(options["exponent"])
         if name == "gelu":
             return symbols.activated("gelu_tanh" if options.get("approximate") == "tanh" else "gelu", x)
+        if name in _CLAMPS and all(map(_is_a_limit, options.values())):
+            return symbols.clamped(x, options.get("min"), options.get("max"))
         if name == "dropout" and not (options["p"] and options.get("training", True)):
             return x
         if name == "getitem":
@@ -209,16 +222,23 @@ class Tracer(TorchFunctionMode):
 
     def _sizes(self, name: str, tensor: Tensor, dim: int | None = None) -> Any:
         varying = tensor.ndim - self._fixed_axes
-        sizes = [_Size(n) if axis < varying else n for axis, n in enumerate(tensor.shape)]
+        sizes = [Size(n) if axis < varying else n for axis, n in enumerate(tensor.shape)]
         if name == "numel":
             return math.prod(sizes)
         return torch.Size(sizes) if dim is None else sizes[dim]
+
+
+def _is_a_limit(value: object) -> bool:
+    return value is None or (type(value) in (int, float) and math.isfinite(value))  # type: ignore[arg-type]
 
 
 def _option_names(name: str) -> tuple[str, ...]:
     """The names of an op's positional arguments after the first."""
     return {
         "pow": ("exponent",),
+        "clamp": ("min", "max"),
+        "clip": ("min", "max"),
+        "clamp_max": ("max",),
         "dropout": ("p", "training"),
         "mean": ("dim", "keepdim"),
         "sum": ("dim", "keepdim"),
@@ -249,14 +269,13 @@ def _moment(name: str, x: Expr, shape: torch.Size, options: dict[str, Any]) -> E
 
 
 def _index(x: Expr, tensor: Tensor, index: Any) -> Expr:
-    """Indexing may add axes, or take a run of columns as `t[..., a:b]`."""
+    """Indexing may add axes, or take columns as `t[..., a:b:c]`."""
     parts = index if isinstance(index, tuple) else (index,)
     if all(map(_keeps_all, parts)):
         return x
     if len(parts) == 2 and parts[0] is Ellipsis and isinstance(parts[1], slice):
         start, stop, step = (int(n) for n in parts[1].indices(tensor.shape[-1]))
-        if step == 1:
-            return algebra.columns(x, start, stop)
+        return algebra.columns(x, start, stop, step)
     raise Unexplained("indexes a tensor")
 
 

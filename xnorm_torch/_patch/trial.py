@@ -91,22 +91,25 @@ class Subject:
     ops: set[str] = field(default_factory=set)
     gate: str | None = None  # the argument that was tried as a norm's gate
 
-    def arguments(self, *, at_most: int) -> list[inspect.Parameter]:
+    def arguments(self, *, at_most: int, variadic: bool = False) -> list[inspect.Parameter]:
+        """With `variadic`, the forward may also have `*args` and `**kwargs`, which a swap leaves empty."""
         try:
             _, *arguments = inspect.signature(unpatched_class(self.module).forward).parameters.values()
         except (TypeError, ValueError, AttributeError):
             raise Unexplained("has no forward in Python") from None
-        variadic = any(a.kind in (a.VAR_POSITIONAL, a.VAR_KEYWORD) for a in arguments)
-        if variadic or not 1 <= len(arguments) <= at_most:
+        named = [a for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+        if (named != arguments and not variadic) or not 1 <= len(named) <= at_most:
             names = ", ".join(str(a.replace(annotation=a.empty, default=a.empty)) for a in arguments)
             raise Unexplained(f"takes other arguments than xnorm's ops ({names})")
-        return arguments
+        return named
 
 
 class Trial:
     """One call of a module's forward."""
 
-    def __init__(self, subject: Subject, conditions: Conditions, *, fixed_axes: int) -> None:
+    def __init__(
+        self, subject: Subject, conditions: Conditions, *, fixed_axes: int, clamps: bool = False
+    ) -> None:
         self.subject = subject
         self.conditions = conditions
         self.leaves: dict[str, Tensor] = {}
@@ -118,6 +121,7 @@ class Trial:
             dtypes={conditions.dtype, conditions.weight_dtype, *rounded},
             grad=conditions.grad,
             claim_gpu=conditions.claim_gpu,
+            clamps=clamps,
         )
 
     def input(self, name: str, trailing: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
@@ -167,14 +171,18 @@ class Trial:
 
     def confirm(self, theirs: Tensor, ours: Tensor) -> None:
         """Checks two results computed from this trial's leaves, and their gradients."""
-        if not _agree(theirs, ours):
-            raise Unexplained("gives other outputs than xnorm on probe inputs")
-        leaves, dy = list(self.leaves.values()), self._draw(theirs.shape, 1.0)
-        expected, actual = (
-            torch.autograd.grad((y * dy).sum(), leaves, materialize_grads=True) for y in (theirs, ours)
-        )
-        if not all(map(_agree, expected, actual)):
-            raise Unexplained("gives other gradients than xnorm on probe inputs")
+        confirm(theirs, ours, list(self.leaves.values()), self._draw(theirs.shape, 1.0))
+
+
+def confirm(theirs: Tensor, ours: Tensor, leaves: list[Tensor], dy: Tensor) -> None:
+    if not _agree(theirs, ours):
+        raise Unexplained("gives other outputs than xnorm on probe inputs")
+    expected, actual = (
+        torch.autograd.grad((y * dy).sum(), leaves, retain_graph=True, materialize_grads=True)
+        for y in (theirs, ours)
+    )
+    if not all(map(_agree, expected, actual)):
+        raise Unexplained("gives other gradients than xnorm on probe inputs")
 
 
 def _same_state(left: Any, right: Any) -> bool:

@@ -1,0 +1,168 @@
+"""Proves from a forward's source what becomes of the result of a submodule. The source is only read."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Collection, Iterator
+from types import CodeType, FunctionType
+
+ROPE, SCALE, SCALE_AND_SHIFT = "rope", "scale", "scale and shift"
+
+
+class _Other(Exception):
+    """A value may go somewhere else."""
+
+
+def use_of(function: FunctionType, child: str, ropes: Collection[str]) -> str | None:
+    """What every result of `self.child(x)` goes to, with nothing else seeing it. None if that is not certain.
+
+    It may be transposed and handed to one of the global functions `ropes`. Or it may be multiplied, and then
+    added to, in a module that returns the result.
+    """
+    tree = _definition(function.__code__)
+    if tree is None or not tree.args.args:
+        return None
+    try:
+        uses = set(_Flow(function.__code__, tree, ropes).of_child(child))
+    except _Other:
+        return None
+    return uses.pop() if len(uses) == 1 else None
+
+
+@functools.lru_cache(64)
+def _definition(code: CodeType) -> ast.FunctionDef | None:
+    """None if there is no source, or if it no longer compiles to this code."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+            if code not in _codes(compile(tree, code.co_filename, "exec", dont_inherit=True)):
+                return None
+    except (SyntaxError, ValueError):
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:  # noqa: SIM102
+            if min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno:
+                return node
+    return None
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _names(node: ast.AST, name: str, context: type) -> list[ast.Name]:
+    return [n for n in ast.walk(node) if isinstance(n, ast.Name) and n.id == name and type(n.ctx) is context]
+
+
+class _Flow:
+    def __init__(self, code: CodeType, tree: ast.FunctionDef, ropes: Collection[str]) -> None:
+        self._code, self._tree, self._self = code, tree, tree.args.args[0].arg
+        self._ropes = set(ropes) - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        self._parents = {part: node for node in ast.walk(tree) for part in ast.iter_child_nodes(node)}
+
+    def of_child(self, child: str) -> Iterator[str]:
+        if _names(self._tree, self._self, ast.Store) or _names(self._tree, child, ast.Load):
+            raise _Other
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Attribute) and node.attr == child:
+                call = self._parents[node]
+                if not self._is_own(node):
+                    raise _Other
+                if isinstance(call, ast.Compare) and all(type(op) in (ast.Is, ast.IsNot) for op in call.ops):
+                    if any(ast.unparse(other) != "None" for other in call.comparators):
+                        raise _Other
+                elif isinstance(call, ast.Call) and call.func is node and _is_plain(call, 1):
+                    self._check_calm(self._statement(call))
+                    yield from self._follow(call)
+                else:
+                    raise _Other
+
+    def _is_own(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == self._self
+
+    def _follow(self, value: ast.AST) -> Iterator[str]:
+        user = self._parents[value]
+        after = self._parents[user]
+        if isinstance(user, ast.Attribute) and user.attr == "transpose":
+            if not (isinstance(after, ast.Call) and after.func is user and _is_plain(after, 2)):
+                raise _Other
+            yield from self._follow(after)
+        elif isinstance(user, ast.Call) and getattr(user.func, "id", None) in self._ropes:
+            yield ROPE
+        elif isinstance(user, ast.BinOp) and isinstance(user.op, ast.Mult):
+            shifted = isinstance(after, ast.BinOp) and isinstance(after.op, ast.Add)
+            factor = user.right if user.left is value else user.left
+            if isinstance(factor, ast.Constant) or self._is_own(factor):
+                raise _Other
+            self._check_returned(after if shifted else user)
+            yield SCALE_AND_SHIFT if shifted else SCALE
+        elif isinstance(user, ast.Assign) and [type(target) for target in user.targets] == [ast.Name]:
+            yield from self._follow_name(user, user.targets[0].id)  # type: ignore[attr-defined]
+        else:
+            raise _Other
+
+    def _follow_name(self, assignment: ast.stmt, name: str) -> Iterator[str]:
+        """Through the statements up to the one that binds the name anew, or else the last that reads it."""
+        if name not in self._code.co_varnames or name in self._code.co_cellvars:
+            raise _Other
+        later = [*self._after(assignment)]
+        binds = [type(s) is ast.Assign and bool(_names(s, name, ast.Store)) for s in later]
+        later = later[: binds.index(True) + 1] if any(binds) else later
+        while later and not _names(later[-1], name, ast.Load):
+            later.pop()
+        if not later:
+            raise _Other
+        for statement in later:
+            self._check_calm(statement)
+            for read in _names(statement, name, ast.Load):
+                yield from self._follow(read)
+
+    def _after(self, statement: ast.AST) -> Iterator[ast.stmt]:
+        """Those that run next. Only an `if` may be left: a loop leads back, and a `with` ends a mode."""
+        while statement is not self._tree:
+            outer = self._parents[statement]
+            if not (isinstance(outer, ast.If) or outer is self._tree):
+                raise _Other
+            block = outer.body if statement in outer.body else outer.orelse  # type: ignore[attr-defined]
+            yield from block[block.index(statement) + 1 :]
+            statement = outer
+
+    def _statement(self, node: ast.AST) -> ast.stmt:
+        while not isinstance(node, ast.stmt):
+            node = self._parents[node]
+        return node
+
+    def _check_calm(self, statement: ast.stmt) -> None:
+        """The norm runs later than it is called. What comes between must show no sign of writing in place."""
+        for node in ast.walk(statement):
+            if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.If | ast.Return):
+                raise _Other
+            if isinstance(node, ast.Lambda | ast.NamedExpr | ast.comprehension):
+                raise _Other
+            if isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+                raise _Other
+            if isinstance(node, ast.keyword) and node.arg in ("out", "inplace"):
+                raise _Other
+            if isinstance(node, ast.Attribute) and node.attr.endswith("_"):
+                raise _Other
+
+    def _check_returned(self, value: ast.AST) -> None:
+        """A block that merely has a modulated norm in it keeps its class, by which libraries look it up."""
+        user = self._parents[value]
+        if isinstance(user, ast.Assign) and isinstance(name := user.targets[0], ast.Name):
+            returns = [node.value for node in ast.walk(self._tree) if isinstance(node, ast.Return)]
+            parts = [part for returned in returns for part in getattr(returned, "elts", [returned])]
+            if any(getattr(part, "id", None) == name.id for part in parts):
+                return
+        if not isinstance(self._statement(value), ast.Return):
+            raise _Other
+
+
+def _is_plain(call: ast.Call, count: int) -> bool:
+    return len(call.args) == count and not call.keywords and ast.Starred not in map(type, call.args)
