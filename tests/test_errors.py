@@ -140,7 +140,11 @@ BAD = [
     ("swiglu", (X,), {"quant": "int8"}, TypeError, "quant must be an xnorm.Quant or None, got str"),
 ]
 BAD_QUANT = [
-    ({"dtype": "int4"}, "quant.dtype must be int8, float8_e4m3fn, float8_e5m2 or float8_e4m3fnuz, got int4"),
+    (
+        {"dtype": "int4"},
+        "quant.dtype must be int8, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, "
+        "mxfp8, mxfp4 or nvfp4, got int4",
+    ),
     ({"scale": W}, "quant.scale must be a number or a one-element array, got shape (8,)"),
     ({"scale": 0}, "quant.scale must be a finite number > 0, got 0.0"),
     ({"scale": 1, "group_size": 4}, "quant.group_size must be None with a static quant.scale, got 4"),

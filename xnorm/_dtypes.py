@@ -2,6 +2,7 @@
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 QUANT_MAX = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "float8_e4m3fnuz": 240.0}
+BLOCK_FORMATS = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}  # and the columns that share a scale
 ITEMSIZE = {
     "float64": 8,
     "int64": 8,

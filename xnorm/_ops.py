@@ -11,8 +11,8 @@ from numbers import Real
 from typing import Any
 
 from xnorm import _quant, _values
-from xnorm._dtypes import FLOATS, promote
-from xnorm._options import Dropout, Rope
+from xnorm._dtypes import BLOCK_FORMATS, FLOATS, INTEGERS, promote
+from xnorm._options import Dropout, Rope, Routing
 from xnorm._program import Step
 from xnorm._program.checks import Facts as Array
 from xnorm._program.checks import width_of
@@ -23,9 +23,11 @@ from xnorm._steps.activations import ACTIVATIONS
 from xnorm._steps.add_bias import AddBias
 from xnorm._steps.add_residual import AddResidual
 from xnorm._steps.affine import Affine
+from xnorm._steps.block_scale import MicroScale, TwoLevelScale
 from xnorm._steps.clamp import Clamp
 from xnorm._steps.drop import Drop
 from xnorm._steps.dynamic_scale import DynamicScale
+from xnorm._steps.experts import Dispatch, combining
 from xnorm._steps.gate import Gate
 from xnorm._steps.glu import Glu
 from xnorm._steps.modulate import Modulate
@@ -33,6 +35,7 @@ from xnorm._steps.normalise import Normalise
 from xnorm._steps.read import Read
 from xnorm._steps.rotate import Rotate
 from xnorm._steps.round import Round
+from xnorm._steps.route import MOST_EXPERTS, Route
 from xnorm._steps.row_sum import RowSum
 from xnorm._steps.scale import Scale
 from xnorm._steps.smooth import Smooth
@@ -300,6 +303,66 @@ def swiglu(gate: Array, up: Array | None = None, *, quant: Quant | None = None) 
     return glu(gate, up, quant=quant)
 
 
+def quantize(x: Array, quant: Quant) -> Steps:
+    """Quantise `x` as it is. Returns an `xnorm.Quantized`, or with `quant.transposed` a pair of them."""
+    width = width_of("x", x)
+    if quant is None:
+        raise TypeError("quant must be an xnorm.Quant, got None")
+    return [Read(), *_ending(x.dtype, quant, width)]
+
+
+def route(expert_ids: Array, num_experts: int) -> Steps:
+    """Sort the tokens' slots by expert, then by token, then by slot. Nothing waits for the device.
+
+    Returns a routing, for `dispatch` and `combine`. Its `sizes` count each expert's rows, and its `offsets`
+    are their running sum. Both are int32.
+
+    Args:
+        expert_ids: `[tokens, slots]`, in int32 or int64. An id outside `[0, num_experts)` is an expert on
+            another device: its slot gets no row here.
+        num_experts: From 1 to 4096.
+    """
+    slots = width_of("expert_ids", expert_ids, dtypes=INTEGERS)
+    if len(expert_ids.shape) != 2:
+        raise ValueError(f"expert_ids must have shape [tokens, slots], got {expert_ids.shape}")
+    if isinstance(expert_ids.shape[0], int) and expert_ids.shape[0] * slots >= 2**31:
+        raise ValueError(f"expert_ids must have fewer than 2^31 elements, got shape {expert_ids.shape}")
+    experts = _values.integer_or_none("num_experts", num_experts)
+    if experts is None or not 1 <= experts <= MOST_EXPERTS:
+        raise ValueError(f"num_experts must be from 1 to {MOST_EXPERTS}, got {experts}")
+    return [Route(experts)]
+
+
+def dispatch(x: Array, routing: Routing, *, quant: Quant | None = None) -> Steps:
+    """Copy each token's row of `x` to its experts: from `[tokens, width]` to `[tokens * slots, width]`.
+
+    The rows come in the order of `route`. Those past the last expert's are zero.
+    """
+    width, (tokens, slots) = width_of("x", x), _slots(routing)
+    if len(x.shape) != 2 or x.shape[0] != tokens:
+        raise ValueError(f"x must have a row for each token, {(tokens, width)}, got shape {x.shape}")
+    return [Dispatch(slots), *_ending(x.dtype, quant, width)]
+
+
+def combine(y: Array, routing: Routing, weights: Array | None = None, *, quant: Quant | None = None) -> Steps:
+    """Add up each token's rows of `y`: from `[tokens * slots, width]` to `[tokens, width]`.
+
+    The sum is in fp32, in order of slot, and `weights` is `[tokens, slots]`. The rows past the last expert's
+    are never read, and their gradient is zero.
+    """
+    width, (tokens, slots) = width_of("y", y), _slots(routing)
+    if len(y.shape) != 2 or y.shape[0] != tokens * slots:
+        raise ValueError(f"y must have a row for each slot, {(tokens * slots, width)}, got shape {y.shape}")
+    return [*combining(slots, weights is not None), *_ending(y.dtype, quant, width)]
+
+
+def _slots(routing: Routing) -> tuple[int, int]:
+    shape = tuple(getattr(getattr(routing, "places", None), "shape", ()))
+    if len(shape) != 2:
+        raise TypeError("routing must be what `route` returns")
+    return shape[0], int(shape[1])
+
+
 def check_eps(eps: Any) -> float:
     return _values.number("eps", eps, least=0.0)
 
@@ -355,11 +418,27 @@ def _ending(dtype: str, quant: Quant | None, width: int) -> Steps:
         steps.append(Clamp())
     if quant.with_sum:
         steps.append(RowSum())
+    return [*steps, _quantising(quant, width)]
+
+
+def _quantising(quant: Quant, width: int) -> Step:
+    dtype, transposed, column_major = _quant.dtype_of(quant), bool(quant.transposed), bool(quant.column_major)
+    if dtype in BLOCK_FORMATS:
+        if width % BLOCK_FORMATS[dtype]:
+            raise ValueError(
+                f"{dtype} needs a width that is a multiple of {BLOCK_FORMATS[dtype]}, got {width}"
+            )
+        layout = transposed, column_major, bool(quant.swizzle)
+        if dtype == "nvfp4":
+            return TwoLevelScale(dtype, *layout, quant.scale is not None)
+        return MicroScale(dtype, *layout)
     if quant.scale is not None:
-        return [*steps, StaticScale(_quant.dtype_of(quant))]
-    group_size = _values.divisor("quant.group_size", quant.group_size, width)
+        return StaticScale(dtype, transposed=transposed)
+    rows, columns = _quant.group_of(quant)
+    if rows == 1:
+        columns = _values.divisor("quant.group_size", columns, width)
     rounding = float(quant.min_scale or 0.0), bool(quant.power_of_two)
-    return [*steps, DynamicScale(_quant.dtype_of(quant), group_size, *rounding, bool(quant.column_major))]
+    return DynamicScale(dtype, columns, *rounding, column_major, transposed, rows, quant._least_amax)
 
 
 def _dtype(name: str, dtype: DType, default: str) -> str:

@@ -1,12 +1,13 @@
-"""The public records for rope and dropout, and how a call takes arrays out of its options."""
+"""The records for rope, dropout and routing, and how a call takes arrays out of its options."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from xnorm import _values
+from xnorm._program.operands import ROUTING
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,20 @@ class Dropout:
             raise ValueError(f"dropout.p must be at most 1, got {self.p}")
 
 
+class Routing(NamedTuple):
+    """Which rows each expert gets. `route` makes it, and `dispatch` and `combine` take it.
+
+    Args:
+        sizes: How many, in int32, as `lax.ragged_dot` takes them.
+        offsets: Their running sum, as `grouped_mm` takes it.
+        places: For xnorm's own use. Each slot's row, with its bits inverted if no expert here has the slot.
+    """
+
+    sizes: Any
+    offsets: Any
+    places: Any
+
+
 # Each of these puts an option's arrays and numbers among a call's `arrays`, and returns the rest of it.
 
 
@@ -71,6 +86,12 @@ def unpack_dropout(name: str, dropout: Any, arrays: dict[str, Any]) -> float:
         whole = isinstance(seed, (int, Integral)) and not isinstance(seed, bool)
         arrays["dropout.seed"] = (int(seed) + 2**31) % 2**32 - 2**31 if whole else seed
     return dropout.p
+
+
+def unpack_routing(name: str, routing: Any, arrays: dict[str, Any]) -> None:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"{name} must be what `route` returns, got {type(routing).__name__}")
+    arrays[ROUTING] = routing.places
 
 
 def unpack_pair(name: str, pair: Any, arrays: dict[str, Any]) -> int | None:

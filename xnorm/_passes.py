@@ -1,4 +1,4 @@
-"""Cut a program in two or three, in the rare case that no tile holds both its groups and its rope's pairs."""
+"""Cut a program in two or three, in the rare case that no one tile suits all its steps."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from xnorm._steps.store import Store
 def passes(program: Program, width: int) -> list[Program]:
     """Programs that give the same results, if each one's `y` is the next one's `x`."""
     steps = program.steps
+    if _needs_plain_rows(program):
+        cut, rounding = [(index, step) for index, step in enumerate(steps) if isinstance(step, Round)][-1]
+        return [*passes(Program(*steps[:cut], Store(rounding.dtype)), width), Program(Read(), *steps[cut:])]
     for place, step in enumerate(steps):
         pairs = step.pairs
         if pairs is None:
@@ -30,3 +33,11 @@ def passes(program: Program, width: int) -> list[Program]:
             cut, dtype = next((found for found in roundings if found[0] > place), (misfits[0], "float32"))
             return [Program(*steps[:cut], Store(dtype)), Program(Read(), *steps[cut:])]
     return [program]
+
+
+def _needs_plain_rows(program: Program) -> bool:
+    """Whether the last step needs neighbouring rows or columns, which an earlier one holds apart."""
+    pairs = any(step.pairs is not None for step in program.steps)
+    if program.steps[-1].block is not None:
+        return pairs or program.routed
+    return pairs and program.outputs["y"].span is not None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xnorm._backend import check_backend
-from xnorm._options import unpack_dropout, unpack_pair, unpack_rope
+from xnorm._options import Routing, unpack_dropout, unpack_pair, unpack_rope, unpack_routing
 from xnorm._program import Arrays, Program, Step
 from xnorm._program.checks import Framework, check_inputs, facts_by_name
 from xnorm._quant import Quantized, unpack_quant
+from xnorm._steps.experts import EXPERT_OUTPUTS
 
 Builder = Callable[..., Sequence[Step]]
 
@@ -21,8 +23,11 @@ RECORDS: dict[str, Unpack] = {
     "Quant": unpack_quant,
     "Rope": unpack_rope,
     "Dropout": unpack_dropout,
+    "Routing": unpack_routing,
     "Pair": unpack_pair,
 }
+
+INPUT_NAMES = {"y": EXPERT_OUTPUTS}  # in a program, `y` is the result
 
 
 class Op:
@@ -40,9 +45,8 @@ class Op:
         self.parameters += [p for p in shared if p.kind is p.KEYWORD_ONLY]
         self.positional = tuple(p.name for p in own if p.kind is p.POSITIONAL_OR_KEYWORD)
         self.keywords = frozenset(["backend", *buffers, *(p.name for p in self.parameters)])
-        self.arrays = {
-            p.name: p.name for p in self.parameters if p.annotation.startswith("Array")
-        } | self.buffers
+        arrays = [p.name for p in self.parameters if p.annotation.startswith("Array")]
+        self.arrays = {name: INPUT_NAMES.get(name, name) for name in arrays} | self.buffers
         kinds = {p.name: p.annotation.split()[0].rpartition(".")[2] for p in self.parameters}
         unpackers = RECORDS | records
         self.records = {name: unpackers[kind] for name, kind in kinds.items() if kind in unpackers}
@@ -82,9 +86,9 @@ def gather(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tup
     key: list[Any] = [op, len(arguments)]
     for name, value in zip(op.positional, arguments):  # noqa: B905  (too many or too few is the builder's error)
         if name not in op.arrays:
-            key.append(value)
+            key += type(value), op.records[name](name, value, arrays) if name in op.records else value
         elif value is not None:
-            arrays[name] = value
+            arrays[op.arrays[name]] = value
     records: tuple[str, ...] = ()
     for name, value in keywords.items():
         if value is None:
@@ -127,10 +131,10 @@ class Request(NamedTuple):
             if name.endswith("_dtype") and not isinstance(value, str):
                 value = framework.dtype_name(value) or value
             if name != "backend" and name not in op.buffers:
-                options[name] = facts.get(name) if name in op.arrays else value
+                options[name] = facts.get(op.arrays[name]) if name in op.arrays else value
         arguments = [*self.arguments]
         for place, name in enumerate(op.positional[: len(arguments)]):
-            arguments[place] = facts.get(name) if name in op.arrays else arguments[place]
+            arguments[place] = facts.get(op.arrays[name]) if name in op.arrays else arguments[place]
         program = Program(*op.build(*arguments, **options))
         for name in program.inputs:
             if name not in facts:
@@ -142,6 +146,18 @@ class Request(NamedTuple):
 def answer(program: Program, outputs: Arrays) -> Any:
     """A forward pass's outputs, in the form that the public functions return."""
     y = outputs["y"]
-    if "scale_out" in program.outputs:
+    if "y_transposed" in program.outputs:
+        scale = outputs["scale_out"]
+        first = Quantized(
+            _flat(y), _flat(scale) if program.outputs["scale_out"].in_every_row else scale, None
+        )
+        y = first, Quantized(outputs["y_transposed"], outputs.get("scale_transposed", scale), None)
+    elif "scale_out" in program.outputs:
         y = Quantized(y, outputs["scale_out"], outputs.get("sum_out"))
+    elif "offsets" in program.outputs:
+        y = Routing(outputs["sizes"], outputs["offsets"], y)
     return (y, outputs["residual_out"]) if "residual_out" in program.outputs else y
+
+
+def _flat(rows: Any) -> Any:
+    return rows if rows.ndim == 2 else rows.reshape((math.prod(rows.shape[:-1]), rows.shape[-1]))

@@ -60,6 +60,15 @@ NAMESPACE = formula.Namespace(
     amax=_amax,
     repeat=jnp.tile,
     join=lambda arrays: jnp.concatenate(arrays, -1),
+    pad=lambda a, rows, columns: jnp.pad(a, [*[(0, 0)] * (a.ndim - 2), (0, rows), (0, columns)]),
+    divide=lambda a, b: jnp.divide(*lax.optimization_barrier(jnp.broadcast_arrays(a, b))),
+    signbit=jnp.signbit,
+    e8m0=lambda byte: byte.astype(jnp.uint8).view(jnp.float8_e8m0fnu),
+    take=lambda a, numbers: jnp.take_along_axis(a, numbers, -2, mode="clip"),
+    order=lambda a: jnp.argsort(a, -1, stable=True).astype(jnp.int32),
+    tally=lambda a, count: jnp.vectorize(functools.partial(jnp.bincount, length=count), signature="(n)->(m)")(
+        a
+    ),
     count=lambda like, shape: lax.iota(jnp.int32, math.prod(shape)).reshape(shape),
     full=lambda like, number: as_array(number),
     word=lambda a: a.astype(jnp.uint32),

@@ -12,17 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from xnorm import _backend
+from xnorm._options import Routing
 from xnorm._passes import passes
 from xnorm._program import Arrays, Program
 from xnorm._program.job import working_dtype
-from xnorm._quant import Quantized
+from xnorm._quant import Quant, Quantized
 from xnorm._recent import Recent
 from xnorm._request import Op, Request, gather
 from xnorm_jax import _launch, _mark, _sharding, _transforms
 from xnorm_jax._arrays import JAX, as_array, by_formula
 
-# An exported function that returns one can then be serialised. Stored programs hold this name.
+# An exported function that returns one can then be serialised. Stored programs hold these names.
 jax.export.register_namedtuple_serialization(Quantized, serialized_name="xnorm.Quantized")
+jax.export.register_namedtuple_serialization(Routing, serialized_name="xnorm.Routing")
 
 
 _programs = Recent()
@@ -31,12 +33,20 @@ _programs = Recent()
 def call(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Program, Arrays]:
     """Run the forward pass."""
     given, key = gather(op, arguments, keywords)
-    if getattr(keywords.get("quant"), "column_major", False):  # an array has no strides here
-        keywords = {**keywords, "quant": dataclasses.replace(keywords["quant"], column_major=False)}
+    if "quant" in keywords:
+        keywords = {**keywords, "quant": _row_major(keywords["quant"])}
+    elif "quant" in op.positional:
+        arguments = [*map(_row_major, arguments)]
     request, inputs = Request(op, arguments, keywords), {name: _as_array(a) for name, a in given.items()}
     backend, program = request.backend, _program(request, key, inputs)
     inputs = {name: as_array(a) if isinstance(a, (float, int)) else a for name, a in inputs.items()}
     return program, run(program, backend, inputs)
+
+
+def _row_major(value: Any) -> Any:
+    """An array has no strides here."""
+    column_major = isinstance(value, Quant) and value.column_major
+    return dataclasses.replace(value, column_major=False) if column_major else value
 
 
 def run(

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from xnorm import _ops
+from xnorm import Quant, Quantized, _dequantise, _ops
+from xnorm._backend import check_backend
 from xnorm._options import unpack_dropout
 from xnorm._program import Arrays
 from xnorm._request import Builder, Op, answer
+from xnorm_jax._arrays import JAX, NAMESPACE
 from xnorm_jax._call import call
 
 
@@ -51,3 +53,15 @@ activation = _function(_ops.activation)
 glu = _function(_ops.glu)
 geglu = _function(_ops.geglu)
 swiglu = _function(_ops.swiglu)
+quantize = _function(_ops.quantize)
+route = _function(_ops.route)
+dispatch = _function(_ops.dispatch)
+combine = _function(_ops.combine)
+
+
+def dequantize(q: Quantized, quant: Quant, dtype: Any, *, backend: str = "auto") -> jax.Array:
+    check_backend(backend)
+    return _dequantise.dequantise(NAMESPACE, JAX, q, quant, dtype)
+
+
+dequantize.__doc__ = _dequantise.DOC

@@ -61,6 +61,12 @@ def _full(like: torch.Tensor, number: float) -> torch.Tensor:
     return torch.full((), number, dtype=DTYPES[NUMBERS[str(number_dtype(number))]], device=like.device)
 
 
+def _tally(values: torch.Tensor, count: int) -> torch.Tensor:
+    """Unlike `bincount`, this does not wait for the device."""
+    zeros = values.new_zeros((*values.shape[:-1], count))
+    return zeros.scatter_add(-1, values.long(), torch.ones_like(values))
+
+
 NAMESPACE = formula.Namespace(
     dtype=dtype_of,
     cast=lambda a, dtype: a.to(DTYPES[dtype]),
@@ -69,6 +75,13 @@ NAMESPACE = formula.Namespace(
     amax=lambda a: a.amax(-1, keepdim=True),
     repeat=lambda a, times: a.tile((times,)),
     join=lambda arrays: torch.cat(arrays, -1),
+    pad=lambda a, rows, columns: torch.nn.functional.pad(a, (0, columns, 0, rows)),
+    divide=lambda a, b: a / (b if isinstance(b, torch.Tensor) else _full(a, b)),
+    signbit=torch.signbit,
+    e8m0=lambda byte: torch.where(byte < 255, torch.exp2(byte - 127.0), math.nan).to(torch.float8_e8m0fnu),
+    take=lambda a, numbers: torch.take_along_dim(a, numbers.long(), -2),
+    order=lambda a: torch.argsort(a, dim=-1, stable=True).int(),
+    tally=_tally,
     count=lambda like, shape: torch.arange(math.prod(shape), dtype=torch.int32, device=like.device).view(
         shape
     ),
@@ -122,6 +135,8 @@ def by_formula(job: Job, inputs: Arrays) -> Arrays:
         operand, axis = job.program.outputs[name], job.batch_axes
         if operand.rows_innermost:
             outputs[name] = outputs[name].movedim(-1, axis).contiguous().movedim(axis, -1)
+        elif job.program.ties_rows and not operand.copies:
+            outputs[name] = outputs[name].contiguous()
         elif (
             operand.copies or outputs[name] is inputs[job.program.lead]
         ):  # the caller may yet change an input

@@ -33,7 +33,10 @@ def on_shards(program: Program, inputs: Arrays, run: Callable[[Program, Arrays],
     *leading, width = row_shape(job, shapes)
     columns = Shard(len(leading))
 
-    rows: list[Any] = [p if type(p) is Shard else Replicate() for p in spread[program.lead].placements]
+    rows: list[Any] = [
+        p if type(p) is Shard and p.dim in axes[program.lead] else Replicate()
+        for p in spread[program.lead].placements
+    ]
     shards = 1
     for axis, placement in enumerate(rows):
         shards *= mesh.size(axis) if placement == columns else 1

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from xnorm import _ops
+from xnorm import Quant, Quantized, _dequantise, _ops
+from xnorm._backend import check_backend
 from xnorm._options import unpack_dropout
 from xnorm._program import Arrays
 from xnorm._request import Builder, Op, answer
 from xnorm_torch import _script
+from xnorm_torch._arrays import NAMESPACE, TORCH
 from xnorm_torch._call import call
 from xnorm_torch._tracers import Traced, record
 
@@ -29,8 +31,12 @@ def _unpack_dropout(name: str, dropout: Any, arrays: Arrays) -> float:
     return p
 
 
-def _function(build: Builder, **more_buffers: str) -> Callable[..., Any]:
-    op = Op(build, {"out": "y", **more_buffers, "scale_out": "scale_out"}, Dropout=_unpack_dropout)
+BUFFERS = {"out": "y", "scale_out": "scale_out"}
+ADD_BUFFERS = {"out": "y", "residual_out": "residual_out", "scale_out": "scale_out"}
+
+
+def _function(build: Builder, buffers: Mapping[str, str] = BUFFERS) -> Callable[..., Any]:
+    op = Op(build, buffers, Dropout=_unpack_dropout)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         try:
@@ -48,13 +54,25 @@ rms_norm = _function(_ops.rms_norm)
 layer_norm = _function(_ops.layer_norm)
 rms_norm_gated = _function(_ops.rms_norm_gated)
 layer_norm_gated = _function(_ops.layer_norm_gated)
-add_rms_norm = _function(_ops.add_rms_norm, residual_out="residual_out")
-add_layer_norm = _function(_ops.add_layer_norm, residual_out="residual_out")
+add_rms_norm = _function(_ops.add_rms_norm, ADD_BUFFERS)
+add_layer_norm = _function(_ops.add_layer_norm, ADD_BUFFERS)
 l2_norm = _function(_ops.l2_norm)
 rope = _function(_ops.rope)
 activation = _function(_ops.activation)
 glu = _function(_ops.glu)
 geglu = _function(_ops.geglu)
 swiglu = _function(_ops.swiglu)
+quantize = _function(_ops.quantize)
+route = _function(_ops.route, {})
+dispatch = _function(_ops.dispatch, {})
+combine = _function(_ops.combine, {})
+
+
+def dequantize(q: Quantized, quant: Quant, dtype: Any, *, backend: str = "auto") -> torch.Tensor:
+    check_backend(backend)
+    return _dequantise.dequantise(NAMESPACE, TORCH, q, quant, dtype)
+
+
+dequantize.__doc__ = _dequantise.DOC
 
 _script.stand_in_for(globals())

@@ -37,6 +37,10 @@ def on_rows(
         return torch.cat([part.reshape(-1, part.shape[-1]) for part in array.unbind()])
 
     program, outputs = run({name: dense(name, a) for name, a in (inputs | buffers).items()})
+    if program.ties_rows:
+        raise ValueError(
+            "routing, tiles, and transposed or swizzled results need dense arrays, got a nested one"
+        )
     results = {n: _nested_as(first, a) if program.outputs[n].in_every_row else a for n, a in outputs.items()}
     return program, results | buffers
 

@@ -25,7 +25,7 @@ def order_for(program: Program, shape: Sequence[int], strides: Sequence[int]) ->
     # A mask goes by the order of the axes, and scales that lie with the rows innermost do too.
     if any(step.numbered(None) is not step for step in program.steps):
         return None
-    if any(operand.rows_innermost for operand in program.outputs.values()):
+    if program.ties_rows or any(operand.rows_innermost for operand in program.outputs.values()):
         return None
     moving = [axis for axis in range(len(shape) - 1) if shape[axis] != 1 and strides[axis] != 0]
     order = list(range(len(shape)))

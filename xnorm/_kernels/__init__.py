@@ -3,12 +3,16 @@
 entry       the one function that is compiled, and that hands its arrays to a body
 forward     the body for rows that fit in registers
 stream      the same for wider rows, in sweeps
+blocks      the same in square tiles, for results that are transposed or have a scale for each tile
+sort        the bodies of `route`
 backward    the body for every backward pass
 sums        the body that adds up the programs' shares of a gradient
 walk        what the bodies share: reading the operands, and running the steps
 view        the tables that the bodies consult, in plain Python
 tile        addressing
 alternate   addressing, for two arrays that alternate by column
+routed      addressing, through a routing
+matrix      addressing, for transposed and swizzled outputs
 arithmetic  elementary operations
 
 A program works on a tile of `[rows, groups, columns]`, held as a tuple of equal chunks of columns. Every body

@@ -151,3 +151,15 @@ def add_chunks(chunks):
 @triton.jit
 def row_total(values):
     return tl.sum(tl.sum(values, 2, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
+def pack(codes, axis: tl.constexpr):
+    """Codes of four bits in pairs, along the first or last axis. The first of a pair takes the low bits."""
+    if axis == 0:
+        pairs = tl.reshape(codes, (codes.shape[0] // 2, 2, codes.shape[1], codes.shape[2]))
+        packed = tl.sum(pairs << 4 * tl.arange(0, 2)[None, :, None, None], 1)
+    else:
+        low, high = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1], codes.shape[2] // 2, 2)))
+        packed = low + 16 * high
+    return packed

@@ -14,7 +14,7 @@ last one, to leave the pieces of its sums in memory.
 import triton
 import triton.language as tl
 
-from xnorm._kernels import alternate, tile, walk
+from xnorm._kernels import alternate, routed, tile, walk
 from xnorm._kernels.arithmetic import add_chunks, row_total, widen
 from xnorm._kernels.tile import Lanes, Place
 
@@ -62,7 +62,7 @@ def one_tile(sums, held, arrays, at: Place, op: tl.constexpr, tiling: tl.constex
     for g in tl.static_range(len(op.summed)):
         if op.summed[g].slot.access == "groups":
             total = row_total(add_chunks([mine[g] for mine in sums]))
-            tile.store_share_of_row(op.target(arrays, op.summed[g].slot.name), total, at, tiling)
+            store_total(total, op.summed[g], arrays, at, op, tiling)
     return sums
 
 
@@ -124,7 +124,10 @@ def hand_over(sums, factors, wanted, arrays, at: Lanes, op: tl.constexpr, tiling
     for g in tl.static_range(len(wanted)):
         a, b = factors[wanted[g].position]
         array = op.target(arrays, wanted[g].slot.name)
-        if wanted[g].slot.access == "elements" and not wanted[g].of.operand.interleaved:
+        if wanted[g].of.operand.routed is not None:
+            there = routed.in_slot(op.routing(arrays), wanted[g].of.operand, at, False, tiling)
+            tile.store(array, a * b, there, tiling)
+        elif wanted[g].slot.access == "elements" and not wanted[g].of.operand.interleaved:
             tile.store(tile.part(array, wanted[g].of.operand, at.place, tiling), a * b, at, tiling)
         elif wanted[g].slot.access == "elements":
             if wanted[g].of.operand.part == 1:  # the two parts are stored together
@@ -164,6 +167,17 @@ def prefetch(arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr) -> None:
 
 
 @triton.jit
+def store_total(
+    total, gradient: tl.constexpr, arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr
+) -> None:
+    """Leave this program's share of a gradient that is summed along the row."""
+    operand: tl.constexpr = gradient.of.operand
+    tile.store_share_of_row(
+        op.target(arrays, gradient.slot.name), total, at, tiling, operand.part, operand.parts
+    )
+
+
+@triton.jit
 def store_share(
     chunks, gradient: tl.constexpr, arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr
 ) -> None:
@@ -180,7 +194,7 @@ def store_share(
 
 @triton.jit
 def store_row(chunks, array, operand: tl.constexpr, at: Place, tiling: tl.constexpr) -> None:
-    among_strips = Place(at.batch, at.strip, at.block, at.piece, at.strips, at.strips)
+    among_strips = Place(at.batch, at.strip, at.block, at.piece, at.strips, at.strips, ())
     for i in tl.static_range(tiling.chunks):
         lanes = tile.chunk(at, i, tiling)
         where = Lanes(among_strips, at.strip, lanes.column, lanes.in_row, lanes.in_row, lanes.shift)

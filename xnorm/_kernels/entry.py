@@ -6,16 +6,23 @@ import triton
 import triton.language as tl
 
 from xnorm._kernels.backward import backward
+from xnorm._kernels.blocks import blocks, maxima, scales
 from xnorm._kernels.forward import forward
+from xnorm._kernels.sort import assign, count
 from xnorm._kernels.stream import merge, stream
 from xnorm._kernels.sums import sum_shares
-from xnorm._kernels.view import BackwardView, ForwardView, StreamView, View
+from xnorm._kernels.view import BackwardView, BlocksView, ForwardView, SortView, StreamView, View
 from xnorm._plan import Kernel
 
 BODIES = {
     "forward": (forward, ForwardView),
     "stream": (stream, StreamView),
     "merge": (merge, StreamView),
+    "blocks": (blocks, BlocksView),
+    "maxima": (maxima, BlocksView),
+    "scales": (scales, BlocksView),
+    "count": (count, SortView),
+    "assign": (assign, SortView),
     "backward": (backward, BackwardView),
     "sum_shares": (sum_shares, View),
 }

@@ -15,7 +15,7 @@ KEEP = tl.constexpr("evict_last")
 
 @triton.jit
 def forward(arrays, sizes, op: tl.constexpr, tiling: tl.constexpr) -> None:
-    at = tile.place(sizes, tiling)
+    at = walk.place(arrays, sizes, op, tiling)
     chunks = (walk.nothing(),) * tiling.chunks
     values = ((walk.nothing(),) * len(op.values),) * tiling.chunks
     values = read(values, op.with_row, arrays, at, op, tiling)
@@ -49,7 +49,14 @@ def advance(
     if stretch.step is not None:
         outputs = op.statistics(arrays, stretch.stop)
         if stretch.step.result is not None:
-            stretch.step.write(new, op.result(arrays, stretch.stop), *outputs, at, tiling)
+            stretch.step.write(
+                new,
+                op.operands(values[0], stretch.stop),
+                op.result(arrays, stretch.stop),
+                *outputs,
+                at,
+                tiling,
+            )
         else:
             measured = stretch.step.measure(new, op.row_dtype(stretch.stop), *outputs, at, tiling)
             values = [op.put(mine, stretch.statistics, measured) for mine in values]

@@ -13,7 +13,7 @@ from xnorm._kernels import tile, walk
 
 @triton.jit
 def stream(arrays, sizes, op: tl.constexpr, tiling: tl.constexpr) -> None:
-    at = tile.place(sizes, tiling)
+    at = walk.place(arrays, sizes, op, tiling)
     known = (walk.nothing(),) * len(op.values)
     for i in tl.static_range(len(op.sweeps)):
         known = sweep_columns(known, arrays, at, op.sweeps[i], op, tiling)

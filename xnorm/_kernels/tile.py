@@ -27,6 +27,7 @@ class Place(NamedTuple):
     piece: tl.tensor  # which piece of a group that is split between programs
     rows: tl.tensor
     strips: tl.tensor
+    order: tl.tuple  # empty, or the numbers of the tile's rows if they are not the strip's own; see `routed`
 
 
 class Lanes(NamedTuple):
@@ -53,12 +54,12 @@ def place(sizes, tiling: tl.constexpr) -> Place:
     batch = strip * 0
     if tiling.batched:
         batch, strip = strip // strips, strip % strips
-    return Place(batch, strip, block, piece, rows, strips)
+    return Place(batch, strip, block, piece, rows, strips, ())
 
 
 @triton.jit
 def moved(at: Place, strip) -> Place:
-    return Place(at.batch, strip, at.block, at.piece, at.rows, at.strips)
+    return Place(at.batch, strip, at.block, at.piece, at.rows, at.strips, at.order)
 
 
 @triton.jit
@@ -70,7 +71,9 @@ def zeros(tiling: tl.constexpr):
 def lanes(at: Place, column, in_row, tiling: tl.constexpr, shift=0) -> Lanes:
     row = at.strip * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
     mask = in_row if tiling.rows == 1 else in_row & (row < at.rows)
-    return Lanes(at, row, column, in_row, mask, tl.cast(shift, tl.int32))
+    return Lanes(
+        at, row if len(at.order) == 0 else at.order[0], column, in_row, mask, tl.cast(shift, tl.int32)
+    )
 
 
 @triton.jit
@@ -103,6 +106,16 @@ def chunk(at: Place, index, tiling: tl.constexpr) -> Lanes:
     if tiling.deals_pairs:
         within = paired((at.piece * tiling.chunks + index) * tiling.chunk, tiling)[None, None, :]
     return lanes(at, group.column * tiling.group + within, in_row, tiling, index * tiling.chunk)
+
+
+@triton.jit
+def runs(at: Place, index, span: tl.constexpr, tiling: tl.constexpr) -> Lanes:
+    """One lane for each `span` columns of the tile's `index`-th chunk."""
+    group = groups(at, tiling)
+    count: tl.constexpr = tiling.chunk // span
+    in_group: tl.constexpr = tiling.group // span
+    run = (at.piece * tiling.chunks + index) * count + tl.arange(0, count)[None, None, :]
+    return lanes(at, group.column * in_group + run, group.in_row & (run < in_group), tiling)
 
 
 @triton.jit
@@ -350,11 +363,12 @@ def store_per_group(array, values, at: Place, tiling: tl.constexpr) -> None:
 
 
 @triton.jit
-def store_share_of_row(array, values, at: Place, tiling: tl.constexpr) -> None:
-    """Into an array with a value for each of the programs across a row."""
-    store_statistic(
-        array, values, one_per_row(at, at.block * tiling.pieces + at.piece, tiling), tiling.across, tiling
-    )
+def store_share_of_row(
+    array, values, at: Place, tiling: tl.constexpr, part: tl.constexpr = 0, parts: tl.constexpr = 1
+) -> None:
+    """Into an array with `parts` values for each of the programs across a row."""
+    where = one_per_row(at, (at.block * tiling.pieces + at.piece) * parts + part, tiling)
+    store_statistic(array, values, where, tiling.across * parts, tiling)
 
 
 @triton.jit

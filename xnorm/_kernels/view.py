@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 from xnorm._plan import Kernel, Slot
 from xnorm._program import Operand, Step
 from xnorm._program.gradients import redone
+from xnorm._program.operands import ROUTING
 from xnorm._program.program import AGAIN
 from xnorm._program.step import Measuring
+from xnorm._tuning import sort_bins
 
 
 class Value(NamedTuple):
@@ -72,6 +74,8 @@ class View:
         self._places = {value.key: place for place, value in enumerate(self.values)}
         outputs = kernel.program.outputs.values()
         self.copies = tuple(o for o in outputs if o.copies and o.name in self._writes)
+        routed = kernel.program.inputs[kernel.program.lead].routed
+        self.slots_as_rows = routed.slots if routed and not routed.per_slot else 0  # of each token
 
     def __repr__(self) -> str:
         return repr(self.kernel)
@@ -97,6 +101,9 @@ class View:
         """Likewise, if the kernel writes it."""
         return arrays[self._writes[name][0]] if name in self._writes else None
 
+    def routing(self, arrays: Sequence[Any]) -> Any:
+        return self.source(arrays, ROUTING)
+
     def result(self, arrays: Sequence[Any], step: int) -> Any:
         """The array to store the row in after a step, or None."""
         return self.target(arrays, _name(self.steps[step].result))
@@ -108,6 +115,13 @@ class View:
         """What a step's methods take after the row."""
         operands = (*self.steps[step].operands, *self._statistics(self.steps[step]))
         return tuple(None if o is None else values[self._places[o.name, o.part]] for o in operands)
+
+    def operands(self, values: Sequence[Any], step: int) -> tuple[Any, ...]:
+        """The same, without the statistics."""
+        return self.given(values, step)[: len(self.steps[step].operands)]
+
+    def row_after(self, values: Sequence[Any], step: int) -> Any:
+        return values[self._places[self.steps[step].result.name, 0]]
 
     def put(
         self, values: Sequence[Any], which: Iterable[Value | None], new: Iterable[Any]
@@ -174,6 +188,33 @@ class StreamView(View):
         return tuple(find(arrays, name) for name in self.steps[step].pieces)
 
 
+class BlocksView(View):
+    """A tile starts from the inputs, or from a result that an earlier launch has written."""
+
+    def __init__(self, kernel: Kernel, body: Any) -> None:
+        super().__init__(kernel, body)
+        self.last, step = len(self.steps) - 1, self.steps[-1]
+        self.start = max(
+            (s + 1 for name, s in kernel.program.results.items() if name in self._reads), default=0
+        )
+        self.reads = tuple(v for v in self.values if v.slot is not None and v.operand.blocks is None)
+        self.tile = kernel.joins
+        if not isinstance(step, Measuring):
+            self.scaled_by = "nothing"
+        elif step.span is None:
+            self.scaled_by = "whole rows"
+        else:
+            self.scaled_by = "tiles" if step.layout[0] > 1 else "groups"
+
+
+class SortView(View):
+    def __init__(self, kernel: Kernel, body: Any) -> None:
+        super().__init__(kernel, body)
+        self.experts = kernel.program.outputs["sizes"].table
+        self.bins, self.at_once = sort_bins(self.experts)
+        self.counts = next(slot.length for slot in kernel.slots if slot.name == "counts")  # of one batch
+
+
 class Gradient(NamedTuple):
     """Where the gradient of one of a step's operands goes."""
 
@@ -226,9 +267,6 @@ class BackwardView(View):
                 place = None if slot.access == "elements" else next(places)
                 found.append(Gradient(self._value(step, operand), index, slot, place))
         return tuple(found)
-
-    def row_after(self, values: Sequence[Any], step: int) -> Any:
-        return values[self._places[self.steps[step].result.name, 0]]
 
     def incoming(self, values: Sequence[Any], step: int) -> Any:
         """The gradient of a step's result, or None."""

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from xnorm._kernels import alternate, tile
+from xnorm._kernels import alternate, routed, tile
 from xnorm._kernels.arithmetic import widen
 from xnorm._kernels.tile import Lanes, Place
 
@@ -15,12 +15,25 @@ def nothing():
 
 
 @triton.jit
+def place(arrays, sizes, op: tl.constexpr, tiling: tl.constexpr) -> Place:
+    at = tile.place(sizes, tiling)
+    if op.slots_as_rows:
+        at = routed.in_order(op.routing(arrays), op.slots_as_rows, at, tiling)
+    return at
+
+
+@triton.jit
 def read(
     values, which, arrays, at: Lanes, op: tl.constexpr, tiling: tl.constexpr,
     evict_rows: tl.constexpr = None, evict_vectors: tl.constexpr = None,
 ):  # fmt: skip
     """`values`, with a chunk of those in `which`, each in its own dtype."""
-    new = [read_one(op.source(arrays, v.name), v, at, tiling, evict_rows, evict_vectors) for v in which]
+    new = [
+        read_one(op.source(arrays, v.name), v, at, tiling, evict_rows, evict_vectors)
+        if v.operand.routed is None
+        else routed.read(op.source(arrays, v.name), op.routing(arrays), v.operand, at, tiling)
+        for v in which
+    ]
     return op.put(values, which, new)
 
 
@@ -48,6 +61,9 @@ def read_one(
     elif slot.access == "columns":
         start = tile.vector_start(array, at.place, tiling) + value.operand.part * tiling.width
         chunk = tile.read_vector(start, at, length, tiling, evict_vectors)
+    elif slot.access == "groups" and value.operand.parts > 1:
+        where = tile.one_per_row(at.place, value.operand.part, tiling)
+        chunk = tile.load_statistic(array, where, slot.length, tiling)
     elif slot.access == "groups":
         chunk = tile.load_statistic(array, tile.owners(at, length, tiling), length, tiling)
     else:

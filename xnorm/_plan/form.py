@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from xnorm._program import Job, Shape, output_shapes, row_shape
-from xnorm._program.operands import follows
+from xnorm._program.operands import Blocks, Routed, follows
 
 Strides = tuple[tuple[int, ...], ...]  # the integers that locate a batch, a row and a column; see `tile.py`
 
@@ -46,14 +46,21 @@ class Array(NamedTuple):
     dense: bool = True
     staged: bool = False  # the kernels cannot address it, and get a dense copy
     counts: tuple[int, ...] = ()  # the lengths of its `Strides`; none for a bare pointer
+    routed: Routed | None = None
+    blocks: Blocks | None = None  # then its `axes` are those of `vmap`, and its `tail` is the rows' width
 
     @property
     def length(self) -> int:
         return math.prod(self.tail)
 
+    def leading(self, rows: Shape) -> Shape:
+        return rows if self.routed is None else self.routed.leading(rows)
+
     def shape(self, leading: Shape) -> Shape:
+        if self.blocks is not None:
+            return (*leading[: len(self.axes)], *self.blocks.shape(leading[len(self.axes) :], self.length))
         if self.in_every_row or not self.axes:
-            return leading + self.tail if self.in_every_row else self.tail
+            return self.leading(leading) + self.tail if self.in_every_row else self.tail
         return (*[1 if axis is None else leading[axis] for axis in self.axes], *self.tail)
 
 
@@ -128,14 +135,17 @@ def form_of(job: Job, given: Mapping[str, Layout]) -> Form:
         fresh = name not in given
         axes = axes[: len(shape) - len(tail)]
         innermost = fresh and operand.rows_innermost
-        arrays.append(
-            Array(name, dtype, alignment, axes, tail, operand.in_every_row, by_column, fresh, innermost)
-        )
+        if operand.blocks is not None:
+            axes, tail = axes[: job.batch_axes], (width,)
+        array = Array(name, dtype, alignment, axes, tail, operand.in_every_row, by_column, fresh, innermost)
+        arrays.append(array._replace(routed=operand.routed, blocks=operand.blocks))
 
     broadcasts = any(operand.kind == "broadcast" for operand in operands.values())
     ones = tuple(size == 1 for size in leading) if broadcasts or job.batch_axes else None
     # Packed parts, and the shares of a broadcast operand's gradient, lie a multiple of the width apart.
-    by_width = any(operand.parts > 1 for operand in operands.values()) or (broadcasts and job.backward)
+    by_width = any(o.parts > 1 and o.kind != "statistic" for o in operands.values()) or (
+        broadcasts and job.backward
+    )
     least_unit = math.gcd(BEST_UNIT, width if by_width else 0)
     form = Form(
         width,
@@ -177,6 +187,7 @@ def locate(form: Form, array: Array, leading: Shape, strides: Sequence[int] | No
             return False, ()
         strides = dense_strides(array.shape(leading))
 
+    given, leading = leading, array.leading(leading)
     column = strides[-1] if array.tail > (1,) else 1
     steps = strides[:-1]
     if not array.in_every_row:
@@ -191,7 +202,7 @@ def locate(form: Form, array: Array, leading: Shape, strides: Sequence[int] | No
     # A copy is aligned, and that is worth more than reading rows of many axes in place with narrow loads.
     many_axes = array.in_every_row and (len(batch) > 1 or len(rows) > 3)
     if (array.by_column and column != 1) or (many_axes and not _aligned(array, batch[::2] + rows[::2])):
-        return True, locate(form, array, leading, None)[1]
+        return True, locate(form, array, given, None)[1]
     if not (array.in_every_row or form.by_row(array)):
         return False, (batch, (), ()) if any(batch[::2]) else ()
     if array.in_every_row and column == 1 and (spell(leading, steps) if split else rows) in ((), array.tail):

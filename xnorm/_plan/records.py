@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     writes: tuple[Slot, ...]
     measures: tuple[int, ...] = ()  # of a wide row: the steps whose statistics or sums this launch makes
     shares: tuple[Tiling, ...] = ()  # in `sum_shares`: each gradient's
+    joins: tuple[int, ...] = ()  # in `scales`: the rows and columns of the tiles whose maxima it joins
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -58,8 +59,8 @@ class Kernel(NamedTuple):
     @property
     def name(self) -> str:
         """As a profile shows it, such as `xnorm_add_rms_norm_bwd`."""
-        endings = {"forward": "fwd", "stream": "fwd", "merge": "fwd_merge", "backward": "bwd"}
-        words = ["xnorm", *(step.word for step in self.program.steps), endings.get(self.body, "bwd_sum")]
+        endings = {"forward": "fwd", "stream": "fwd", "backward": "bwd", "sum_shares": "bwd_sum"}
+        words = ["xnorm", *(s.word for s in self.program.steps), endings.get(self.body, f"fwd_{self.body}")]
         if self.measures and self.body != "merge" and all(s.access == "groups" for s in self.writes):
             words.append("measure")
         return "_".join(filter(None, words))
@@ -78,6 +79,7 @@ class Launch(NamedTuple):
     across: int  # programs across one row
     capacity: int  # the most that are of use, if they are persistent; otherwise 0
     strided: tuple[str, ...]  # its arrays that have strides
+    more_strips: int = 0  # in each batch, beyond those that its rows make
 
 
 class Shares(NamedTuple):

@@ -36,7 +36,9 @@ def size(plan: Plan, shapes: list[Any], strides: Sequence[Any]) -> Sizes | None:
     arrays which were dense still are. The strides of those are None.
     """
     form, split = plan.form, plan.form.split
-    leading = (*shapes[plan.lead],)[:-1]
+    leading, routed = (*shapes[plan.lead],)[:-1], plan.given[plan.lead].routed
+    if routed:
+        leading = routed.rows(leading)
     batches, rows = (prod(leading[:split]), prod(leading[split:])) if split else (1, prod(leading))
     if (
         (not batches * rows) != form.empty
@@ -45,7 +47,9 @@ def size(plan: Plan, shapes: list[Any], strides: Sequence[Any]) -> Sizes | None:
         or (form.ones and form.ones != tuple([n == 1 for n in leading]))
     ):
         return None
-    if shapes != [leading + a.tail if a.in_every_row else a.shape(leading) for a in plan.given]:
+    if shapes != [
+        leading + a.tail if a.in_every_row and not routed else a.shape(leading) for a in plan.given
+    ]:
         return None
 
     allocations = []
@@ -71,11 +75,11 @@ def size(plan: Plan, shapes: list[Any], strides: Sequence[Any]) -> Sizes | None:
             return None
 
     launches, strips = [], 0
-    for index, (kernel, across, capacity, strided) in enumerate(plan.launches):
+    for index, (kernel, across, capacity, strided, more_strips) in enumerate(plan.launches):
         if kernel.shares:
             programs, integers = _sum_launch(plan, leading, strips, allocations)
         else:
-            strips = -(-rows // kernel.tiling.rows)
+            strips = -(-rows // kernel.tiling.rows) + more_strips
             if capacity:  # no more programs than it takes to finish in as many rounds
                 rounds = -(-strips // max(1, capacity // (batches * across)))
                 strips = -(-strips // rounds)

@@ -53,13 +53,13 @@ def facts_by_name(framework: Framework, inputs: Arrays) -> dict[str, Facts]:
     }
 
 
-def width_of(name: str, lead: Facts | None, parts: int = 1) -> int:
+def width_of(name: str, lead: Facts | None, parts: int = 1, dtypes: tuple[str, ...] = FLOATS) -> int:
     """Check the input that the others follow, which may pack several `parts`. Returns the rows' width."""
     if lead is None or lead.dtype in NUMBERS:
         raise _no_array(name, "NoneType" if lead is None else _PYTHON_TYPES[lead.dtype])
     if not lead.shape:
         raise ValueError(f"{name} must have at least one axis, got shape ()")
-    _check_dtype(name, lead.dtype, FLOATS)
+    _check_dtype(name, lead.dtype, dtypes)
     if parts > 1 and lead.shape[-1] % parts:
         raise ValueError(f"a packed {name} must have an even width, got shape {lead.shape}")
     width = lead.shape[-1] if parts == 1 else lead.shape[-1] // parts
@@ -69,8 +69,9 @@ def width_of(name: str, lead: Facts | None, parts: int = 1) -> int:
 
 
 def check_inputs(program: Program, inputs: Mapping[str, Facts]) -> None:
-    lead = inputs[program.lead]
-    rows = (*lead.shape[:-1], width_of(program.lead, lead, program.inputs[program.lead].parts))
+    lead, first = inputs[program.lead], program.inputs[program.lead]
+    width_of(program.lead, lead, first.parts, first.dtypes)
+    rows = first.rows(lead.shape)
     for name, operand in program.inputs.items():
         got = inputs[name]
         if got.dtype in NUMBERS:
@@ -92,8 +93,11 @@ def _check_shape(operand: Operand, shape: Shape, rows: Shape, lead: str) -> None
     if operand.kind == "scalar":
         if math.prod(shape) != 1:
             raise ValueError(f"{name} must be a number or a one-element array, got shape {shape}")
+    elif operand.kind == "statistic":
+        if shape != (*operand.leading(rows[:-1]), length):
+            raise ValueError(f"{name} must have shape {(*operand.leading(rows[:-1]), length)}, got {shape}")
     elif operand.kind == "elements":
-        if shape != (*rows[:-1], length):
+        if shape != (*operand.leading(rows[:-1]), length):
             raise ValueError(f"{name} must have {lead}'s shape, {rows}, got {shape}")
     elif operand.kind == "vector" or len(shape) == 1:
         if len(shape) != 1 or not any(shape[0] == n for n in lengths):
@@ -139,6 +143,8 @@ def check_buffers(
         label = buffer_label(name)
         if name not in wanted:
             raise ValueError(f"{label} was given, but expected only with quant")
+        if program.operand(name).blocks is not None:
+            raise ValueError(f"{label} cannot take scales that are swizzled or in tiles")
         want = wanted[name]
         if program.operand(name).kind == "scalar" and math.prod(getattr(buffer, "shape", (0,))) == 1:
             want = want._replace(shape=tuple(buffer.shape))

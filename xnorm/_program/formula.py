@@ -6,11 +6,13 @@ and returns what a launch of the same job does.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from xnorm._program.job import Job, row_shape, shapes_of, working_dtype
+from xnorm._dtypes import INTEGERS
+from xnorm._program.job import Job, output_shapes, row_shape, shapes_of, working_dtype
 from xnorm._program.operands import Arrays, Operand, aligned
 from xnorm._program.program import AGAIN
 
@@ -28,6 +30,13 @@ class Namespace:
     amax: Callable[[Array], Array]  # likewise; NaN wins
     repeat: Callable[[Array, int], Array]  # the whole last axis, so many times
     join: Callable[[list[Array]], Array]  # along the last axis
+    pad: Callable[[Array, int, int], Array]  # with so many zeros after each of the last two axes
+    divide: Callable[[Array, Any], Array]  # rounded once; a compiler may take `/` as a product with 1 / b
+    signbit: Callable[[Array], Array]
+    e8m0: Callable[[Array], Array]  # from its byte, in int32
+    take: Callable[[Array, Array], Array]  # `(array, numbers)`: these of its rows; `numbers` is `[..., n, 1]`
+    order: Callable[[Array], Array]  # the int32 places that sort the last axis; equal values keep their order
+    tally: Callable[[Array, int], Array]  # how often each integer below this one occurs along the last axis
     count: Callable[[Array, Any], Array]  # `(like, shape)`: int32 from 0 up, in that shape, on that device
     full: Callable[[Array, Any], Array]  # `(like, number)`: an fp32 or int32 array with no axes
     word: Callable[[Array], Array]  # an integer's low 32 bits, unsigned, in a type that holds them
@@ -48,8 +57,11 @@ def run(xp: Namespace, job: Job, inputs: Arrays) -> Arrays:
     lead = inputs[job.lead(inputs)]
     inputs = {name: xp.full(lead, a) if isinstance(a, (float, int)) else a for name, a in inputs.items()}
     working = working_dtype(job.program, [xp.dtype(array) for array in inputs.values()])
-    given = {name: a if xp.dtype(a) == "int32" else xp.cast(a, working) for name, a in inputs.items()}
+    given = {name: a if xp.dtype(a) in INTEGERS else xp.cast(a, working) for name, a in inputs.items()}
     outputs = _backward(xp, job, given) if job.backward else _walk(xp, job, given, None, 0, None)
+    if job.program.ties_rows:  # see `_walk`
+        shapes = output_shapes(job, shapes_of(inputs))
+        outputs = {name: outputs[name].reshape(shapes[name]) for name in job.names}
     return {name: xp.cast(outputs[name], dtype) for name, dtype in job.outputs}
 
 
@@ -81,8 +93,9 @@ def _walk(xp: Namespace, job: Job, given: Arrays, h: Array, start: int, stop: in
         array = xp.stop_gradient(given[operand.name]) if constant else given[operand.name]
         if operand.interleaved:
             array = array[..., operand.part :: operand.parts]
-        elif operand.parts > 1:
-            array = array[..., operand.part * width : (operand.part + 1) * width]
+        elif operand.parts > 1 and operand.routed is None:
+            length = array.shape[-1] // operand.parts
+            array = array[..., operand.part * length : (operand.part + 1) * length]
         if array.ndim != rank:
             array = array.reshape(aligned(operand, tuple(array.shape), rank, job.batch_axes))
         if operand.repeats not in (None, 1) and not operand.table and array.shape[-1] != width:
@@ -92,10 +105,13 @@ def _walk(xp: Namespace, job: Job, given: Arrays, h: Array, start: int, stop: in
     for index, step in list(enumerate(program.steps))[start:stop]:
         if 0 < index == program.reach:
             h = xp.stop_gradient(h)
+        if program.ties_rows and 0 < index == len(program.steps) - 1:  # it gets the rows as one matrix
+            rank = job.batch_axes + 2
+            h = h.reshape((*rows[: job.batch_axes], math.prod(rows[job.batch_axes : -1]), width))
         h = step.formula(xp, h, *[value(operand, index >= program.reach) for operand in step.operands])
-        if step.statistics:
+        if step.statistics or step.extras:
             h, *statistics = h
-            for operand, statistic in zip(step.statistics, statistics, strict=True):
+            for operand, statistic in zip((*step.statistics, *step.extras), statistics, strict=True):
                 if operand is not None:
                     outputs[operand.name] = (
                         xp.stop_gradient(given[operand.copies]) if operand.copies else statistic

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from xnorm._program.formula import Array, Namespace, sum_rows
 from xnorm._program.formula import run as by_formula
-from xnorm._program.job import Job, backward_job
+from xnorm._program.job import Job, backward_job, forward_job
 from xnorm._program.operands import Arrays
 from xnorm._program.program import AGAIN, Program
 
@@ -33,6 +33,8 @@ def redone(program: Program, wanted: Collection[str]) -> list[bool]:
 
 def kept(program: Program, wanted: Collection[str]) -> list[str]:
     """What the backward pass needs of the forward pass's arrays, for the gradients of the `wanted` inputs."""
+    if program.steps[0].adjoint("float32") is not None:
+        return [name for name, operand in program.inputs.items() if not operand.gradient]
     # A sum that is returned stands for its terms. A row that no step needs, as in a rope, is not kept.
     summed = max([index + 1 for name, index in program.results.items() if name != "y"], default=0)
     inputs = [
@@ -68,12 +70,20 @@ class Backward:
         self._for_tables = backward_job(program, tables, forward.batch_axes)
         self._sources = [(name, f"d_{twins.get(name, name)}") for name in dtypes]
         self._needed = kept(program, dtypes)
+        adjoint = program.steps[0].adjoint(dtypes[program.lead]) if program.lead in dtypes else None
+        self._adjoint = adjoint and forward_job(Program(*adjoint), for_backward=False)._replace(
+            batch_axes=forward.batch_axes
+        )
 
     def gradients(
         self, run: Callable[[Job, Arrays], Arrays], xp: Namespace, saved: Arrays, incoming: Arrays
     ) -> Arrays:
         """By input name; one that is left out is zero. `saved` has the arrays that `kept` names."""
         job = self._job
+        if self._adjoint:
+            inputs = {self._adjoint.program.lead: functools.reduce(operator.add, incoming.values())}
+            inputs |= {name: saved[name] for name in self._needed}
+            return {job.program.lead: run(self._adjoint, inputs)["y"]}
         if self._only_adds:  # that takes no kernel
             dh = functools.reduce(operator.add, incoming.values())
             outputs = {name: xp.cast(_through_adds(xp, job, name, dh), dtype) for name, dtype in job.outputs}

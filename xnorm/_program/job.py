@@ -59,8 +59,7 @@ def shapes_of(arrays: Arrays) -> dict[str, Shape]:
 def row_shape(job: Job, shapes: Mapping[str, Shape]) -> Shape:
     """The shape of `y`."""
     lead = job.lead(shapes)
-    shape, parts = shapes[lead], job.program.operand(lead).parts
-    return shape if parts == 1 else (*shape[:-1], shape[-1] // parts)
+    return job.program.operand(lead).rows(shapes[lead])
 
 
 def output_shapes(job: Job, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -71,6 +70,8 @@ def output_shapes(job: Job, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         operand, source = job.program.operand(name), source_of(job, name)
         if source is not None and source in shapes:
             return shapes[source]
+        if operand.blocks is not None:
+            return (*leading[: job.batch_axes], *operand.blocks.shape((*leading[job.batch_axes :],), width))
         return (*(leading if operand.in_every_row else leading[: job.batch_axes]), operand.length(width))
 
     return {name: shape(name) for name in job.names}

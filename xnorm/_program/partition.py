@@ -17,7 +17,7 @@ def under_vmap(job: Job, mapped: Mapping[str, bool]) -> tuple[Job, list[str]]:
     in_rows = [name for name in mapped if operand(name).in_every_row]
     own_parameters = any(mapped[name] for name in mapped if name not in in_rows)
     own_results = any(not operand(name).in_every_row or operand(name).rows_innermost for name in job.names)
-    if job.batch_axes or own_parameters or own_results:
+    if job.batch_axes or own_parameters or own_results or job.program.ties_rows:
         return job._replace(batch_axes=job.batch_axes + 1), list(mapped)
     return job, in_rows  # just more rows
 
@@ -42,6 +42,11 @@ def numbered(xp: Namespace, job: Job, like: Array, rows: Shape, *, split: bool) 
 def axes_of(job: Job, shapes: Mapping[str, Shape]) -> dict[str, tuple[int | None, ...]]:
     """For each axis of each array, the axis of the rows that it is split with. None if it stays whole."""
     rows = row_shape(job, shapes)
+    if job.program.ties_rows:
+        return {
+            name: (*range(job.batch_axes), *[None] * (len(shape) - job.batch_axes))
+            for name, shape in shapes.items()
+        }
     return {
         name: follows(job.program.operand(name), shape, rows, job.batch_axes)
         for name, shape in shapes.items()
@@ -49,8 +54,8 @@ def axes_of(job: Job, shapes: Mapping[str, Shape]) -> dict[str, tuple[int | None
 
 
 def column_unit(program: Program, width: int) -> int:
-    """The run of columns that must stay on one device. Leading axes can always be split."""
-    units = [1]
+    """The run of columns that must stay on one device."""
+    units = [width if program.ties_rows else 1]
     for operand in (*program.inputs.values(), *program.outputs.values()):
         if operand.kind == "statistic":
             units.append(operand.span or width)

@@ -27,13 +27,14 @@ class Program:
         outputs: dict[str, Operand] = {}
         results: dict[str, int] = {}  # the outputs that hold the row, each with the step that writes it
         carriers, measured, texts, learned, differentiable = [], [], [], [], []
-        reach = 0
+        reach, routed, in_blocks = 0, False, False
         for index, step in enumerate(steps):
             texts.append(_spell(step))
             for operand in step.operands:
                 if operand is not None:
                     inputs[operand.name] = operand
                     learned += [operand.name] * operand.gradient
+                    routed = routed or operand.routed is not None
             result = step.result
             if result is not None:
                 outputs[result.name], results[result.name] = result, index
@@ -44,6 +45,9 @@ class Program:
                 if operand is not None:
                     outputs[operand.name] = operand
                     measured += [operand.name] * step.normalises
+                    in_blocks = in_blocks or operand.blocks is not None
+        for operand in steps[-1].extras:
+            outputs[operand.name], in_blocks = operand, True
 
         self.text = f"{VERSION}: {', '.join(texts)}"
         self.inputs, self.outputs, self.results = inputs, outputs, results
@@ -52,6 +56,8 @@ class Program:
         self.reach = reach  # how many of the steps it passes through
         self.differentiable: list[str] = differentiable  # the inputs that it comes to
         self.measured: list[str] = measured  # the outputs that only the backward pass needs
+        self.routed = routed  # whether it reaches an array through a routing
+        self.ties_rows = routed or in_blocks  # whether its outputs depend on which rows come together
 
     def operand(self, name: str) -> Operand:
         """For an input, an output, or the gradient of either, which is `d_` and its name."""

@@ -57,6 +57,7 @@ class Step:
     only_adds: ClassVar[bool] = False  # the row and its operands, none broadcast, get `dh` as it is
 
     normalises: ClassVar[bool] = False  # a gradient passes through its statistics; see `Normalise`
+    sorts: ClassVar[bool] = False  # it is a program by itself, with kernels of its own; see `Route`
 
     # For tuning.
     activates: ClassVar[bool] = False  # it spends an exponential on each element
@@ -85,6 +86,16 @@ class Step:
         return ()
 
     @property
+    def extras(self) -> tuple[Operand, ...]:
+        """Further outputs, which no step reads. `formula` returns them last."""
+        return ()
+
+    @property
+    def block(self) -> tuple[int | None, int | None] | None:
+        """For a last step that combines rows, the rows and columns that it takes together. None is all."""
+        return None
+
+    @property
     def pairs(self) -> Pairs | None:
         """The columns that it combines, if any. `tile.partners` then gives each lane the other's value."""
         return None
@@ -92,6 +103,10 @@ class Step:
     def numbered(self, whole_width: int | None) -> Step:
         """This step for a part of an array, if it depends on an element's place. See `partition.numbered`."""
         return self
+
+    def adjoint(self, dtype: str) -> tuple[Step, ...] | None:
+        """For a first step that only moves rows: the program that takes the gradient of `y` back."""
+        return None
 
     def needs_row(self, wanted: Collection[str]) -> bool:
         """Whether `backward` reads `h`, given the operands whose gradients are wanted."""
@@ -111,6 +126,8 @@ class Measuring(Step):
 
         measure(chunks, dtype, *arrays, at, tiling) -> statistics
             For a row that is held in registers, and is exact in `dtype`.
+        write(chunks, operands, y, *arrays, at, tiling)
+            In place of `measure`, for a step that has a result.
         start(tiling) -> running;  accumulate(running, h, index, at, tiling) -> running
             For a wider row, a chunk at a time.
         finish(running, *arrays, *pieces, at, tiling) -> statistics
@@ -125,6 +142,7 @@ class Measuring(Step):
     finish: ClassVar[Callable[..., Any]]
     merge: ClassVar[Callable[..., Any]]
 
+    sweeps: ClassVar[bool] = True  # without the methods for a wider row, it takes the row a tile at a time
     watches: ClassVar[bool] = False  # no step reads its statistics, so they are made while the row is written
 
     @property

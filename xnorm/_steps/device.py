@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-__all__ = ["arithmetic", "device", "tile", "tl"]
+__all__ = ["arithmetic", "device", "matrix", "tile", "tl"]
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -27,8 +27,9 @@ def _on_first_use(name: str) -> ModuleType:
 if TYPE_CHECKING:
     import triton.language as tl
 
-    from xnorm._kernels import arithmetic, tile
+    from xnorm._kernels import arithmetic, matrix, tile
 else:
     tl = _on_first_use("triton.language")
     tile = _on_first_use("xnorm._kernels.tile")
+    matrix = _on_first_use("xnorm._kernels.matrix")
     arithmetic = _on_first_use("xnorm._kernels.arithmetic")

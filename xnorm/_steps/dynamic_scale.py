@@ -1,46 +1,43 @@
-"""Quantise with a scale for each row, or for each group of columns, from its largest value."""
+"""Quantise with an fp32 scale for each row, group of columns or tile, from its largest value."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from xnorm._program import Measuring, Operand
-from xnorm._program.formula import Array, Namespace, grouped, per_group
+from xnorm._program.formula import Array, Namespace
 from xnorm._steps.device import arithmetic, device, tile, tl
-from xnorm._steps.formats import Quantising
+from xnorm._steps.scaling import Scaling
 
 
 @dataclass(frozen=True)
-class DynamicScale(Quantising, Measuring):
+class DynamicScale(Scaling):
     group_size: int | None = None
     min_scale: float = 0.0
     power_of_two: bool = False
     column_major: bool = False
-
-    LEAST_AMAX = 1e-6  # so that a row of zeros has a scale
+    transposed: bool = False
+    group_rows: int = 1  # or `group_size`, for tiles
+    least_amax: float = 1e-6
 
     @property
     def span(self) -> int | None:
         return self.group_size
 
     @property
-    def statistics(self) -> tuple[Operand]:
-        layout = {"span": self.group_size, "rows_innermost": self.column_major}
-        return (Operand("scale_out", "statistic", ("float32",), gradient=False, **layout),)  # type: ignore[arg-type]
+    def layout(self) -> tuple[int, bool, bool]:
+        return self.group_rows, self.column_major, False
 
     @property
     def pieces(self) -> tuple[str]:
         return ("piece_amax",)
 
-    def formula(self, xp: Namespace, h: Array) -> tuple[Array, Array]:
-        groups = grouped(h, self.group_size)
-        scale = xp.clip(xp.amax(abs(groups)), self.LEAST_AMAX, None) / self.highest
-        scale = xp.clip(scale, self.min_scale, None)
+    def scaled(self, xp: Namespace, groups: Array, amax: Array) -> tuple[Array, Array]:
+        scale = xp.clip(xp.clip(amax, self.least_amax, None) / self.highest, self.min_scale, None)
         if self.power_of_two:
             mantissa, _ = xp.frexp(scale)
             scale = xp.where((mantissa > 0.5) & (mantissa < 1), scale / mantissa, scale)
         scale = xp.rounded(scale, "float32")
-        return self.saturated(xp, (groups / scale).reshape(h.shape)), per_group(scale, self.group_size)
+        return self.saturated(xp, groups / scale), scale
 
     @device
     def forward(self, h: tl.tensor, scale: tl.tensor, at: tile.Lanes, tiling: tl.constexpr) -> tl.tensor:
@@ -52,7 +49,7 @@ class DynamicScale(Quantising, Measuring):
 
     @device
     def scale_for(self, amax: tl.tensor) -> tl.tensor:
-        scale = arithmetic.average(arithmetic.larger(amax, self.LEAST_AMAX), int(self.highest))
+        scale = arithmetic.average(arithmetic.larger(amax, self.least_amax), int(self.highest))
         if self.min_scale > 0.0:
             scale = arithmetic.larger(scale, tl.full((), self.min_scale, tl.float32))
         if self.power_of_two:
@@ -64,11 +61,17 @@ class DynamicScale(Quantising, Measuring):
 
     @device
     def write(
-        self, chunks: tl.tuple, y: tl.tensor, scale_out: tl.tensor, at: tile.Place, tiling: tl.constexpr
+        self,
+        chunks: tl.tuple,
+        operands: tl.tuple,
+        y: tl.tensor,
+        scale_out: tl.tensor,
+        at: tile.Place,
+        tiling: tl.constexpr,
     ) -> None:
         if tiling.scales == "runs":
             for i in tl.static_range(tiling.chunks):
-                self.write_runs(chunks[i], y, scale_out, at, i, tiling)
+                self.write_runs(chunks[i], operands, y, scale_out, at, i, tiling)
         elif tiling.scales == "regroup":
             moved = tile.regroup(chunks[0], at, tiling, tiling.regrouped)
             self.write_groups((moved,), y, scale_out, at, tiling.regrouped)
@@ -93,30 +96,6 @@ class DynamicScale(Quantising, Measuring):
         for i in tl.static_range(tiling.chunks):
             lanes = tile.chunk(at, i, tiling)
             tile.store(y, self.forward(chunks[i], scale, lanes, tiling), lanes, tiling)
-
-    @device
-    def write_runs(
-        self,
-        h: tl.tensor,
-        y: tl.tensor,
-        scale_out: tl.tensor,
-        at: tile.Place,
-        index: tl.constexpr,
-        tiling: tl.constexpr,
-    ) -> None:
-        """For a chunk that holds whole runs of `group_size` columns, each with its scale."""
-        count: tl.constexpr = tiling.chunk // self.group_size  # type: ignore[operator]
-        runs = tl.reshape(h, (tiling.rows, tiling.groups, count, self.group_size))
-        scale = self.scale_for(arithmetic.largest(tl.abs(runs), 3))
-        lanes = tile.chunk(at, index, tiling)
-        tile.store(y, tl.reshape(self.forward(runs, scale, lanes, tiling), h.shape), lanes, tiling)
-
-        group = tile.groups(at, tiling)
-        in_group: tl.constexpr = tiling.group // self.group_size
-        run = (at.piece * tiling.chunks + index) * count + tl.arange(0, count)[None, None, :]
-        where = tile.lanes(at, group.column * in_group + run, group.in_row & (run < in_group), tiling)
-        scale = tl.reshape(scale, (tiling.rows, tiling.groups, count))
-        tile.store_statistic(scale_out, scale, where, tiling.width // self.group_size, tiling)
 
     # A wider row.
 

@@ -1,12 +1,14 @@
-"""What the quantising steps share: how a scaled value becomes an element of 8 bits."""
+"""What the quantising steps share: how a scaled value becomes an element of 8 bits, and the transpose."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from xnorm._dtypes import QUANT_MAX
 from xnorm._program import Operand, Step
 from xnorm._program.formula import Array, Namespace
+from xnorm._program.operands import Blocks
 from xnorm._steps.device import device, tl
 
 
@@ -17,6 +19,11 @@ class Quantising(Step):
     # Adding this rounds a small fp32 value to the nearest even integer, which lands in the low bits.
     ROUNDER = 1.5 * 2**23
 
+    if TYPE_CHECKING:
+
+        @property
+        def transposed(self) -> bool: ...  # a field of each subclass, where it keeps its place
+
     @property
     def word(self) -> str:
         return "int8" if self.dtype == "int8" else "fp8"
@@ -24,6 +31,24 @@ class Quantising(Step):
     @property
     def result(self) -> Operand:
         return Operand("y", dtypes=(self.dtype,), gradient=False)
+
+    @property
+    def packing(self) -> int:
+        """How many values an element of `y` holds."""
+        return 1
+
+    @property
+    def block(self) -> tuple[int | None, int | None] | None:
+        return (1, 1) if self.transposed else None
+
+    @property
+    def extras(self) -> tuple[Operand, ...]:
+        return (self.transposed_values,) if self.transposed else ()
+
+    @property
+    def transposed_values(self) -> Operand:
+        blocks = Blocks(self.packing, 1, transposed=True)
+        return Operand("y_transposed", "blocks", self.result.dtypes, gradient=False, blocks=blocks)
 
     @property
     def highest(self) -> float:

@@ -14,6 +14,7 @@ from xnorm._steps.formats import Quantising
 @dataclass(frozen=True)
 class StaticScale(Quantising):
     multiplies: bool = False  # TensorRT-LLM's convention
+    transposed: bool = False
 
     INFINITY = math.inf
 
@@ -25,8 +26,9 @@ class StaticScale(Quantising):
     def statistics(self) -> tuple[Operand]:
         return (Operand("scale_out", "scalar", ("float32",), gradient=False, copies="quant.scale"),)
 
-    def formula(self, xp: Namespace, h: Array, scale: Array) -> tuple[Array, Array]:
-        return self.saturated(xp, h * scale if self.multiplies else h / scale), scale
+    def formula(self, xp: Namespace, h: Array, scale: Array) -> tuple[Array, ...]:
+        values = self.saturated(xp, h * scale if self.multiplies else h / scale)
+        return (values, scale, values.mT) if self.transposed else (values, scale)
 
     @device
     def forward(self, h: tl.tensor, scale: tl.tensor, at: tile.Lanes, tiling: tl.constexpr) -> tl.tensor:

@@ -11,6 +11,7 @@ on a core, how far ahead they load, their register limit, and how their shares o
     passes                                  each pass's order, and then its schedule
     forward_order, backward_order           the order
     forward_schedule, backward_schedule     the schedule
+    across_rows                             the tilings of square tiles, and of `route`
     tiles, registers                        what several rules share
     work, device                            all that the rules know
     tiling                                  what they make
@@ -19,6 +20,7 @@ The figures in the comments are shares of copy speed, in bf16 on an H200. A valu
 well in the benchmarks there, and has no deeper reason.
 """
 
+from xnorm._tuning.across_rows import blocks, join_maxima, sort, sort_bins
 from xnorm._tuning.backward_schedule import measure_backward, sum_broadcast, sum_shares
 from xnorm._tuning.device import HOST, Device
 from xnorm._tuning.forward_order import merge, stream
@@ -35,10 +37,14 @@ __all__ = [
     "Tiling",
     "Work",
     "backward",
+    "blocks",
     "elementwise",
     "forward",
+    "join_maxima",
     "measure_backward",
     "merge",
+    "sort",
+    "sort_bins",
     "stream",
     "sum_broadcast",
     "sum_shares",

@@ -33,6 +33,7 @@ class Work:
         self._lengths, self._with_rows = lengths, with_rows
         self.pairs = next((step.pairs for step in self._steps if step.pairs), None)
         self.width = width
+        self.routed = job.program.inputs[job.program.lead].routed
         self.dtype = dtypes[job.lead(dtypes)]  # of the earliest form of the row
 
         # The norms. Where there is none, every step counts as coming after them.
@@ -66,7 +67,12 @@ class Work:
     @cached_property
     def row_itemsizes(self) -> list[int]:
         operands = [(self._program.operand(name), dtype) for name, dtype in self._dtypes.items()]
-        return [ITEMSIZE[dtype] for o, dtype in operands if o.kind == "elements" for _ in range(o.parts)]
+        return [
+            ITEMSIZE[dtype]
+            for o, dtype in operands
+            if o.kind == "elements"
+            for _ in range(o.routed.slots if o.routed and o.routed.per_slot else o.parts)
+        ]
 
     @cached_property
     def input_bytes(self) -> int:
