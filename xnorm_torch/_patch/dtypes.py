@@ -23,7 +23,7 @@ from .tracer import GPU_FACTS, Unexplained, spelling_of
 from .trial import in_isolation
 
 # The ops of a norm that autocast may run in fp32 on a GPU, each with the ATen op that decides it.
-_DECIDED_BY = {
+DECIDED_BY = {
     **dict.fromkeys(("pow", "square"), "pow.Tensor_Scalar"),
     **dict.fromkeys(("reciprocal", "rdiv"), "reciprocal"),
     **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), "linalg_vector_norm"),
@@ -86,7 +86,7 @@ class _AsIfOnGpu(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._in_fp32 = {name for name, op in _DECIDED_BY.items() if cuda_autocasts(op)}
+        self._in_fp32 = {name for name, op in DECIDED_BY.items() if cuda_autocasts(op)}
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -18,22 +18,30 @@ _WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT
 _SEES_ITS_SCOPE = {"globals", "locals", "vars", "eval", "exec"}
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions that are defined inside it."""
-    yield from (i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG")
+def codes(code: CodeType) -> Iterator[CodeType]:
+    """It, and that of each function and class that is defined inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from codes(constant)
+
+
+@functools.lru_cache(256)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [i for part in codes(code) for i in dis.get_instructions(part) if i.opname != "EXTENDED_ARG"]
 
 
 def global_names(function: FunctionType) -> list[str]:
     return [*dict.fromkeys(i.argval for i in _instructions(function.__code__) if i.opname == "LOAD_GLOBAL")]
 
 
-def can_be_copied(function: FunctionType) -> bool:
-    """Whether it would do the same with a copy of its globals."""
+def own_code(decorated: Any) -> FunctionType | None:
+    """A function inside its decorators, if it would do the same with a copy of its globals."""
+    function = next(reversed(_layers(decorated)), None)
+    if function is None or not _SEES_ITS_SCOPE.isdisjoint(global_names(function)):
+        return None
     writes = any(i.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for i in _instructions(function.__code__))
-    return not writes and _SEES_ITS_SCOPE.isdisjoint(global_names(function))
+    return None if writes else function
 
 
 def is_pure(function: Any, callers: tuple[Any, ...] = ()) -> bool:
@@ -81,14 +89,14 @@ def _harmless_ids() -> frozenset[int]:
     return frozenset(map(id, (*_HARMLESS, *ops[torch], *ops[torch.functional], *ops[torch.nn.functional])))
 
 
-def layers(function: Any) -> list[FunctionType]:
+def _layers(function: Any) -> list[FunctionType]:
     """A decorated function's wrappers, and last the function itself. None of them if one cannot be copied."""
     if not isinstance(function, FunctionType) or inspect.isgeneratorfunction(function):
         return []
     inner = vars(function).get("__wrapped__")
     if inner is None:
         return [function]
-    rest = layers(inner) if any(_holds(cell, inner) for cell in function.__closure__ or ()) else []
+    rest = _layers(inner) if any(_holds(cell, inner) for cell in function.__closure__ or ()) else []
     return [function, *rest] if rest else []
 
 
@@ -103,7 +111,7 @@ class Copier:
     """Makes copies of a function, decorators included, in which some attributes have other names."""
 
     def __init__(self, function: FunctionType, attributes: Mapping[str, str]) -> None:
-        *wrappers, self.function = inner = layers(function)
+        *wrappers, self.function = inner = _layers(function)
         code = self.function.__code__
         self._code = code.replace(co_names=tuple(attributes.get(name, name) for name in code.co_names))
         self._wrappers = [
@@ -111,7 +119,7 @@ class Copier:
             for wrapper, wrapped in zip(wrappers, inner[1:], strict=True)
         ][::-1]
 
-    def copy(self, names: Mapping[str, Any]) -> FunctionType:
+    def copy(self, names: dict[str, Any]) -> FunctionType:
         """It sees the function's globals as they are now, except for these."""
         function = self.function
         made = _like(function, self._code, function.__globals__ | names, function.__closure__)

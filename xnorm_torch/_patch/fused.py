@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from inspect import Parameter, Signature
+from inspect import Signature
 from typing import Any, TypeVar
 
 import torch
@@ -79,9 +79,10 @@ def _op(text: str, operands: tuple[str, ...]) -> Op:
     def swap(*arrays: Any) -> list[Step]:
         return [STEPS[name](*options) for name, options in _plain_steps(text)]
 
-    arrays = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation="Array") for name in operands]
-    swap.__signature__ = Signature(arrays)  # type: ignore[attr-defined]
-    return Op(swap, {})
+    swap.__signature__ = Signature()  # type: ignore[attr-defined]
+    op = Op(swap, {})
+    op.positional, op.arrays = operands, {name: name for name in operands}  # not all are Python's names
+    return op
 
 
 def _plain_steps(text: str) -> tuple[tuple[str, tuple[Any, ...]], ...]:

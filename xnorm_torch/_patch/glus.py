@@ -16,6 +16,7 @@ from xnorm._recognise.algebra import Expr, columns, symbol
 from xnorm._steps.activate import Activate
 from xnorm._steps.glu import Glu
 
+from .dtypes import DECIDED_BY
 from .fused import Fused
 from .internals import full_shape
 from .swaps import GluSwap, gate_parts, has_the_same_gradient
@@ -60,6 +61,7 @@ def recognise_glu(subject: Subject, widths: dict[str, int], backend: str) -> Glu
         glu=glu,
         sources=sources,
         down=down,
+        widens=down is None and not DECIDED_BY.keys().isdisjoint(run.trial.tracer.ops),
         trains=has_the_same_gradient(glu),
     )
 

@@ -67,8 +67,6 @@ def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 @functools.cache
 def patched_class(cls: Any) -> Any:
-    original = cls.forward
-
     def run(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         swap = getattr(self, _SWAP)
         # A TorchScript trace is meant to run without Python.
@@ -76,7 +74,7 @@ def patched_class(cls: Any) -> Any:
             y = swap.call(self, args, kwargs)
             if y is not NotImplemented:
                 return y
-        return original(self, *args, **kwargs)
+        return cls.forward(self, *args, **kwargs)
 
     def __setstate__(self: nn.Module, state: Any) -> None:
         cls.__setstate__(self, state)
@@ -90,7 +88,7 @@ def patched_class(cls: Any) -> Any:
 
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     members = {
-        "forward": _disguised(run, original),
+        "forward": _disguised(run, cls.forward),
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
         "__jit_ignored_attributes__": [*getattr(cls, "__jit_ignored_attributes__", ()), _SWAP],

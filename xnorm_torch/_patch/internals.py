@@ -29,7 +29,7 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def hub_function(value: Any, caller: nn.Module) -> Any:
+def hub_function(value: Any, caller: nn.Module | None) -> Any:
     """The function in a wrapper from the `kernels` package, if that only calls it. Else the value itself.
 
     Where that package is installed, transformers wraps its rope functions for `kernelize` to replace.
@@ -38,7 +38,7 @@ def hub_function(value: Any, caller: nn.Module) -> Any:
         return value
     forward: Any = type(value).forward
     names = forward.__code__.co_freevars
-    if "func" not in names or any(map(is_observed, (value, *vars(caller).get("_kernel_funcs", {}).values()))):
+    if "func" not in names or any(map(is_observed, (value, *getattr(caller, "_kernel_funcs", {}).values()))):
         return value
     return forward.__closure__[names.index("func")].cell_contents
 

@@ -19,6 +19,7 @@ from xnorm._steps.scale import Scale
 from .install import runs_its_swap
 from .internals import is_observed, version_of
 from .swaps import NormSwap, in_memory_order, is_ordinary
+from .uses import ROPE, SCALE_AND_SHIFT
 
 
 class Pending:
@@ -112,14 +113,15 @@ def can_wait(swap: Any) -> bool:
     return all(len(shape) == 1 for shape in (swap.trailing, *swap.weight_shapes) if shape is not None)
 
 
-def start(norm: nn.Module, shifted: bool, x: Any) -> Any:
+def start(norm: nn.Module, use: str, x: Any) -> Any:
     """Calls a norm. Its result is pending, unless a hook would miss it or the norm runs its own code."""
     swap = runs_its_swap(norm)
     if not can_wait(swap) or is_observed(norm) or type(norm).__call__ is not nn.Module.__call__:
         return norm(x)
     assert isinstance(swap, NormSwap)
-    found = None if swap.gives_way(x) else swap.admit(norm, x, None)
+    # A rope launches our kernel anyway, so even the smallest norm gains by joining it.
+    found = None if use != ROPE and swap.gives_way(x) else swap.admit(norm, x, None)
     if found is None or not (x.is_contiguous() or (swap.keeps_strides and x.stride(-1) == 1)):
         return norm(x)
     weight, bias, dtype = found
-    return Pending(swap, x, [weight, bias], dtype, shifted)
+    return Pending(swap, x, [weight, bias], dtype, use == SCALE_AND_SHIFT)

@@ -17,7 +17,7 @@ from .fused import DTYPES
 from .pending import Pending, settled
 from .ropes import Kind, Plan, alone, examine, filled
 from .tracer import Unexplained
-from .trial import Rejected, in_isolation
+from .trial import Rejected, in_a_new_thread
 
 
 class _Unusual(Exception):
@@ -69,7 +69,7 @@ class Rope:
         form = filled(_blanked(values), iter(kinds))
         key = repr(form), keywords  # in which 1 is not True
         if key not in self._by_kind:
-            self._by_kind.remember(key, in_isolation(self._examine, form, keywords))
+            self._by_kind.remember(key, in_a_new_thread(self._examine, form, keywords))
         plan = self._by_kind[key]
         return plan if plan and _can_read(plan, tensors) else None
 

@@ -137,7 +137,7 @@ def _match(recording: Recording, tensors: Sequence[Tensor], returned: Any) -> Pl
     ends = [recording.node(result) for result in results]
     for end in ends:
         recording.graph.add("opaque", [end], (), end.dtype)
-    widest = min(max(end.shape[-1] if end.shape else 0 for end in ends), WIDEST_HEAD)
+    widest = min(max(result.shape[-1] if result.ndim else 0 for result in results), WIDEST_HEAD)
     try:
         links = [link for node in recording.graph.finish() if (link := rope_at(node, widest))]
     except Miss as miss:
@@ -181,8 +181,9 @@ def _step_and_tables(link: Link, x: Node, inputs: list[Node]) -> tuple[Rotate, t
 
 def _elements(node: Node) -> tuple[Node, np.ndarray]:
     """The input that a table is made of, and the place in it of each of the table's elements."""
+    shape: Any = node.shape
     if node.op == "input":
-        return node, np.arange(np.prod(node.shape)).reshape(node.shape)
+        return node, np.arange(np.prod(shape)).reshape(shape)
     if node.op in (*_KEEP_ORDER, "expand", "slice", "join"):
         (source, *others), parts = zip(*map(_elements, node.inputs), strict=True)
         if node.op == "join" and all(other is source for other in others):
@@ -190,9 +191,9 @@ def _elements(node: Node) -> tuple[Node, np.ndarray]:
         if node.op == "slice":
             return source, parts[0].take(range(*node.detail[1:]), node.detail[0])
         if node.op == "expand":
-            return source, np.broadcast_to(parts[0], node.shape)
+            return source, np.broadcast_to(parts[0], shape)
         if node.op in _KEEP_ORDER:
-            return source, parts[0].reshape(node.shape)
+            return source, parts[0].reshape(shape)
     raise Resembles("works out its own tables")
 
 

@@ -41,7 +41,7 @@ _UNROUNDED = replace(NAMESPACE, rounded=lambda a, dtype: a)
 # PyTorch launches from C++, so one or two of its kernels cost the host less than one of ours: about 10 µs
 # less going forward, and 70 with the backward pass. From about this many elements the GPU wins that back.
 _WORTH_A_LAUNCH = 2**23
-_MANY = 3  # kernels, which cost the host at least as much as ours
+MANY = 3  # kernels, which cost the host at least as much as ours
 
 
 def is_ordinary(t: Any) -> bool:
@@ -76,6 +76,9 @@ class Guard:
                 return False
         return True
 
+    def called(self, module: nn.Module) -> list[nn.Module]:
+        return [_resolve(module, path) for path in self.children]
+
     def admits(self, module: nn.Module) -> bool:
         if not self.is_current(module):
             return False
@@ -91,7 +94,7 @@ class Swap:
     ranks: tuple[int, ...]
     backend: str
     guard: Guard = Guard()
-    kernels: int = _MANY  # that the original launches for what the swap does in one
+    kernels: int = MANY  # that the original launches for what the swap does in one
 
     growth = 1  # from the input's elements to those of the op
 
@@ -103,6 +106,8 @@ class Swap:
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The forward's result, or `NotImplemented`."""
         inputs = _by_position(self.arguments, args, kwargs) if kwargs else args
+        if inputs and not args and self.gives_way(inputs[0]):
+            return NotImplemented
         y = self.run(module, *inputs) if 0 < len(inputs) <= len(self.arguments) else None
         return NotImplemented if y is None else y
 
@@ -112,7 +117,7 @@ class Swap:
     def gives_way(self, x: Any) -> bool:
         """Whether a call takes the time of its launches, and the original's are the quicker."""
         return (
-            self.kernels < _MANY
+            self.kernels < MANY
             and type(x) is Tensor
             and x.is_cuda
             and self.backend == "auto"
@@ -280,6 +285,7 @@ class GluSwap(Swap):
     sources: tuple[str, ...]  # in the original's order, which matters to adapters with dropout
     down: str | None
     trains: bool = True  # False if the original's gradient differs exactly at a limit
+    widens: bool = False  # whether autocast may make the original return fp32
 
     @property
     def growth(self) -> int:  # type: ignore[override]
@@ -294,7 +300,7 @@ class GluSwap(Swap):
     ) -> Tensor | None:
         if not is_ordinary(x) or x.ndim not in self.ranks or not self.guard.admits(module):
             return None
-        if not self.trains and torch.is_grad_enabled():
+        if (not self.trains and torch.is_grad_enabled()) or (self.widens and torch.is_autocast_enabled()):
             return None
         hidden = self._gate([getattr(module, name)(x) for name in self.sources] or [x])
         return getattr(module, self.down)(hidden) if self.down else hidden

@@ -42,8 +42,13 @@ class Rejected(Exception):
 
 
 def in_isolation(function: Callable[..., T], *args: Any) -> T:
+    with _uncompiled(), warnings.catch_warnings(action="ignore"):
+        return in_a_new_thread(function, *args)
+
+
+def in_a_new_thread(function: Callable[..., T], *args: Any) -> T:
     """Autocast, modes, profilers, a default device and the like are per thread: a new one has none."""
-    with _uncompiled(), warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *args).result()
 
 

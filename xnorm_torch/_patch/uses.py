@@ -8,6 +8,9 @@ import linecache
 import warnings
 from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType
+from typing import Any
+
+from .functions import codes
 
 ROPE, SCALE, SCALE_AND_SHIFT = "rope", "scale", "scale and shift"
 
@@ -16,14 +19,15 @@ class _Other(Exception):
     """A value may go somewhere else."""
 
 
-def use_of(function: FunctionType, child: str, ropes: Collection[str]) -> str | None:
+@functools.lru_cache(256)
+def use_of(function: FunctionType, child: str, ropes: tuple[str, ...]) -> str | None:
     """What every result of `self.child(x)` goes to, with nothing else seeing it. None if that is not certain.
 
     It may be transposed and handed to one of the global functions `ropes`. Or it may be multiplied, and then
     added to, in a module that returns the result.
     """
-    tree = _definition(function.__code__)
-    if tree is None or not tree.args.args:
+    tree = _definition(function.__code__) if child in function.__code__.co_names else None
+    if tree is None:
         return None
     try:
         uses = set(_Flow(function.__code__, tree, ropes).of_child(child))
@@ -32,28 +36,35 @@ def use_of(function: FunctionType, child: str, ropes: Collection[str]) -> str | 
     return uses.pop() if len(uses) == 1 else None
 
 
+@functools.lru_cache(256)
+def is_only_called(function: FunctionType, name: str) -> bool:
+    """Whether `self.name` is called, or has its attributes read, and goes nowhere else."""
+    tree = _definition(function.__code__)
+    try:
+        return tree is not None and all(
+            getattr(user, "func", None) is node
+            or (type(user) is ast.Attribute and type(user.ctx) is ast.Load)
+            for node, user in _Flow(function.__code__, tree, ()).reads(name)
+        )
+    except _Other:
+        return False
+
+
 @functools.lru_cache(64)
 def _definition(code: CodeType) -> ast.FunctionDef | None:
     """None if there is no source, or if it no longer compiles to this code."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-            if code not in _codes(compile(tree, code.co_filename, "exec", dont_inherit=True)):
+            if code not in codes(compile(tree, code.co_filename, "exec", dont_inherit=True)):
                 return None
     except (SyntaxError, ValueError):
         return None
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:  # noqa: SIM102
-            if min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno:
+            if min([node.lineno, *(d.lineno for d in node.decorator_list)]) == code.co_firstlineno:
                 return node
     return None
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
 
 
 def _names(node: ast.AST, name: str, context: type) -> list[ast.Name]:
@@ -62,26 +73,30 @@ def _names(node: ast.AST, name: str, context: type) -> list[ast.Name]:
 
 class _Flow:
     def __init__(self, code: CodeType, tree: ast.FunctionDef, ropes: Collection[str]) -> None:
-        self._code, self._tree, self._self = code, tree, tree.args.args[0].arg
+        self._code, self._tree = code, tree
+        self._self = code.co_varnames[0] if code.co_argcount else ""
         self._ropes = set(ropes) - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._parents = {part: node for node in ast.walk(tree) for part in ast.iter_child_nodes(node)}
 
-    def of_child(self, child: str) -> Iterator[str]:
-        if _names(self._tree, self._self, ast.Store) or _names(self._tree, child, ast.Load):
+    def reads(self, name: str) -> Iterator[tuple[ast.Attribute, ast.AST]]:
+        """Each `self.name`, with the node around it. The name must stand for nothing else."""
+        if _names(self._tree, self._self, ast.Store) or _names(self._tree, name, ast.Load):
             raise _Other
         for node in ast.walk(self._tree):
-            if isinstance(node, ast.Attribute) and node.attr == child:
-                call = self._parents[node]
-                if not self._is_own(node):
+            if isinstance(node, ast.alias) and name in node.name.split("."):
+                raise _Other
+            if isinstance(node, ast.Attribute) and node.attr == name:
+                if not self._is_own(node) or type(node.ctx) is not ast.Load:
                     raise _Other
-                if isinstance(call, ast.Compare) and all(type(op) in (ast.Is, ast.IsNot) for op in call.ops):
-                    if any(ast.unparse(other) != "None" for other in call.comparators):
-                        raise _Other
-                elif isinstance(call, ast.Call) and call.func is node and _is_plain(call, 1):
-                    self._check_calm(self._statement(call))
-                    yield from self._follow(call)
-                else:
-                    raise _Other
+                yield node, self._parents[node]
+
+    def of_child(self, child: str) -> Iterator[str]:
+        for node, user in self.reads(child):
+            if isinstance(user, ast.Call) and user.func is node and _is_plain(user, 1):
+                self._check_calm(self._statement(user))
+                yield from self._follow(user)
+            elif ast.unparse(user).removeprefix(ast.unparse(node)) not in (" is None", " is not None"):
+                raise _Other
 
     def _is_own(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == self._self
@@ -129,7 +144,7 @@ class _Flow:
             outer = self._parents[statement]
             if not (isinstance(outer, ast.If) or outer is self._tree):
                 raise _Other
-            block = outer.body if statement in outer.body else outer.orelse  # type: ignore[attr-defined]
+            block: list[Any] = outer.body if statement in outer.body else getattr(outer, "orelse", [])
             yield from block[block.index(statement) + 1 :]
             statement = outer
 

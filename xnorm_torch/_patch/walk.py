@@ -17,11 +17,10 @@ from .glus import projection_width, recognise_glu
 from .install import has_foreign_forward, install, installed_swap, uninstall
 from .internals import full_shape
 from .norms import recognise_norm
-from .pending import can_wait
 from .report import Report
 from .selection import selected
 from .standin import own_tensors
-from .swaps import ActivationSwap, GluSwap, Guard, Swap
+from .swaps import ActivationSwap, Guard, Swap
 from .tracer import Unexplained
 from .trial import Rejected, Subject, in_isolation
 from .unpatched import unpatched_class
@@ -86,59 +85,61 @@ class _Verdict:
     guard: Guard
 
 
+_Known = dict[Any, list[_Verdict]]
+
+
 def _examine_all(modules: dict[str, nn.Module], chosen: set[nn.Module], backend: str) -> dict[str, Outcome]:
-    known: dict[Any, list[_Verdict]] = {}
+    known: _Known = {}
     outcomes: dict[nn.Module, Outcome] = {}
-
-    def swap_of(module: nn.Module) -> Swap | None:
-        return outcome if isinstance(outcome := outcomes.get(module), Swap) else installed_swap(module)
-
     for module in reversed(modules.values()):  # children first
-        swapped = {name: child for name, child in module.named_children() if swap_of(child)}
-        activations = {name: c for name, c in swapped.items() if isinstance(swap_of(c), ActivationSwap)}
-        # A trace runs through children without weights. If one is a norm with a swap, that does the work.
-        if all(_has_state(child) or name in activations for name, child in swapped.items()):
-            outcome = _examine(module, [name for name in swapped if name not in activations], backend, known)
+        swaps = {name: swap for name, child in module.named_children() if (swap := _swap_of(child, outcomes))}
+        # A trace runs through children without weights. If one has a swap, that already does the work. But
+        # an activation that has only just been found is better joined to the steps around it.
+        parts = [
+            name
+            for name, swap in swaps.items()
+            if not isinstance(swap, ActivationSwap) or installed_swap(module.get_submodule(name))
+        ]
+        if all(_has_state(module.get_submodule(name)) for name in parts):
+            outcome = _examine(module, parts, backend, known)
         else:
-            outcome = reasons.for_wrapper(module, swapped)
-        if activations:
-            outcome = _share_activations(module, outcome, activations, outcomes)
+            outcome = reasons.for_wrapper(module, parts)
         if not isinstance(outcome, Swap) and not _is_ours(module):
-            norms = [
-                n for n, c in swapped.items() if can_wait(swap_of(c) if c in chosen else installed_swap(c))
-            ]
+            norms = {name: swap for name, swap in swaps.items() if module.get_submodule(name) in chosen}
             outcome = recognise_caller(module, norms, backend) or outcome
         outcomes[module] = outcome
 
-    in_an_mlp = {child for module in modules.values() if _projects(module) for child in module.children()}
+    _settle_activations(outcomes)
     for module, outcome in outcomes.items():
-        if isinstance(outcome, Swap) and not _is_worth_it(outcome, module in in_an_mlp):
-            outcomes[module] = None
-        elif isinstance(outcome, Swap):
+        if isinstance(outcome, Swap):
             outcomes[module] = _obstacle(module, outcome, chosen) or outcome
     return {name: outcomes[module] for name, module in modules.items()}
 
 
-def _share_activations(
-    module: nn.Module, outcome: Outcome, activations: dict[str, nn.Module], outcomes: dict[nn.Module, Outcome]
-) -> Outcome:
-    """A swap that joins an activation to more steps takes it over. Otherwise the activation has its own."""
-    if not isinstance(outcome, Swap):
-        is_plain_mlp = sum(map(_has_state, module.children())) < 3
-        worth_it = [name for name, child in activations.items() if _is_worth_it(outcomes.get(child), True)]
-        return reasons.for_wrapper(module, worth_it) if worth_it and is_plain_mlp else outcome
-    called = [child for name, child in activations.items() if (name,) in outcome.guard.children]
-    if called and outcome.activation is not None:
-        return None
-    outcomes.update(dict.fromkeys(called))
-    return outcome
+def _swap_of(module: nn.Module, outcomes: dict[nn.Module, Outcome]) -> Swap | None:
+    return outcome if isinstance(outcome := outcomes.get(module), Swap) else installed_swap(module)
 
 
-def _is_worth_it(outcome: Outcome, in_an_mlp: bool) -> bool:
-    """One kernel of PyTorch's runs an activation at the speed of a copy, unless it is a GELU."""
-    if not isinstance(outcome, Swap) or outcome.activation is None or outcome.kernels > 1:
-        return True
-    return outcome.activation in ("gelu", "gelu_tanh") and (in_an_mlp or isinstance(outcome, GluSwap))
+def _settle_activations(outcomes: dict[nn.Module, Outcome]) -> None:
+    """Drops the swap of an activation that a larger swap takes over, or that would gain nothing."""
+    in_an_mlp = {child for module in outcomes if _projects(module) for child in module.children()}
+    for module in reversed(outcomes):  # parents first
+        swap = outcomes[module]
+        if not isinstance(swap, Swap):
+            continue
+        # One kernel of PyTorch's runs an activation at the speed of a copy, unless it is a GELU.
+        is_an_mlps_gelu = swap.activation in ("gelu", "gelu_tanh") and (
+            module in in_an_mlp or _projects(module)
+        )
+        if swap.activation and swap.kernels == 1 and not is_an_mlps_gelu:
+            outcomes[module] = None
+        for child in swap.guard.called(module):
+            if isinstance(outcomes.get(child), ActivationSwap):
+                outcomes[child] = None
+    for module, outcome in outcomes.items():
+        parts = [name for name, c in module.named_children() if isinstance(outcomes[c], ActivationSwap)]
+        if parts and isinstance(outcome, str) and sum(map(_has_state, module.children())) < 3:
+            outcomes[module] = reasons.for_wrapper(module, parts)  # an MLP with no gate has no more to swap
 
 
 def _projects(module: nn.Module) -> bool:
@@ -160,9 +161,7 @@ def _is_ours(module: nn.Module) -> bool:
     return any(base.__module__.startswith("xnorm_torch.") for base in unpatched_class(module).__mro__)
 
 
-def _examine(
-    module: nn.Module, swapped_parts: list[str], backend: str, known: dict[Any, list[_Verdict]]
-) -> Outcome:
+def _examine(module: nn.Module, swapped_parts: list[str], backend: str, known: _Known) -> Outcome:
     cls = unpatched_class(module)
     if _is_ours(module):
         return "already an xnorm layer"
