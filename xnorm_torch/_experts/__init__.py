@@ -1,0 +1,57 @@
+"""Runs the experts of a transformers model on xnorm's kernels, as the experts implementation "xnorm".
+
+    choice      what one module holds once it has been selected, and the entry in transformers' table
+    forward     the implementation
+    internals   transformers' private API
+
+Those import transformers, so they are imported only once a module has shown that it is there.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from xnorm_torch._experts.forward import Gate
+
+SOURCE = "transformers.integrations.moe"
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether transformers looks up an experts implementation for its forward."""
+    if SOURCE not in sys.modules:
+        return False
+    from xnorm_torch._experts import internals
+
+    return internals.dispatching_class(module) is not None
+
+
+def gate_alone(module: nn.Module) -> nn.Module:
+    """For the recogniser: a view of the module with no weights, whose forward is what lies between the matmuls."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self._apply_gate(x) if self.has_gate else self.act_fn(x)
+
+    view = object.__new__(type(type(module).__name__, (type(module),), {"forward": forward}))
+    vars(view).update(vars(module), _parameters={})
+    vars(view).pop("forward", None)
+    return view
+
+
+def select(module: nn.Module, backend: str, gate: Gate | None = None) -> str | None:
+    """Makes this one module run our kernels, or returns the reason why it is left.
+
+    `gate` is what the recogniser made of `gate_alone`. Without it, the module's own gate runs.
+    """
+    from xnorm_torch._experts import choice
+
+    return choice.select(module, backend, gate)
+
+
+def restore(module: nn.Module) -> None:
+    from xnorm_torch._experts import choice
+
+    choice.restore(module)
