@@ -11,12 +11,14 @@ from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils import checkpoint
 
 import xnorm_torch
 from tests.patch.common import Block, Llama, assert_same_function
 from tests.test_imports import ROOT, python
+from xnorm_torch._compiler.round_trips import skip_round_trips
 
 from .common import INTERPRET, arrays, assert_same, check, jobs, rms, run, steps_of, turn, without_inductor
 
@@ -273,3 +275,17 @@ def test_ddp_and_fsdp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+
+
+@pytest.mark.parametrize("wide", [torch.float32, torch.float16])
+def test_a_gradient_is_not_copied_by_a_cast_and_its_inverse(wide):
+    """Only a wider dtype gives it back as it was."""
+    convert = torch.ops.prims.convert_element_type.default
+
+    def backward(dy):
+        return xnorm_torch.rms_norm(convert(convert(dy, wide), dy.dtype), backend="interpret")
+
+    graph = make_fx(backward, tracing_mode="fake")(torch.ones(X, dtype=torch.bfloat16)).graph
+    skip_round_trips(graph)
+    (call,) = graph.find_nodes(op="call_function", target=torch.ops.xnorm.run_program.default)
+    assert (call.all_input_nodes[0].op == "placeholder") == (wide == torch.float32)

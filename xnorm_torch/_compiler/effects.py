@@ -41,6 +41,19 @@ def is_pytorchs(statement: fx.Node) -> bool:
     return target in (getattr, getattr(operator, name_of(statement), None)) or target in _own_functions()
 
 
+def is_grouped_matmul(statement: fx.Node) -> bool:
+    """PyTorch's, or the op that transformers puts in its place for dtypes that the compiler refuses."""
+    if str(statement.target).startswith("transformers.grouped_mm_fallback"):
+        return name_of(statement) == "grouped_mm_fallback"
+    return statement.op == "call_function" and name_of(statement) == "_grouped_mm" and is_pytorchs(statement)
+
+
+def _only_reads(statement: fx.Node) -> bool:
+    """Whether it is an op that is known to give new tensors, and to do nothing else."""
+    ours = isinstance(statement.target, internals.OPS) and str(statement.target).startswith("xnorm.")
+    return (ours and not internals.writes(statement.target)) or is_grouped_matmul(statement)
+
+
 def tensors_of(statement: fx.Node) -> list[torch.Tensor]:
     result = example_of(statement)
     results = result if isinstance(result, (list, tuple)) else [result]
@@ -60,7 +73,7 @@ def hides_memory(statement: fx.Node) -> bool:
     for source in statement.all_input_nodes:
         if statement.target is operator.getitem and isinstance(example_of(source), (list, tuple)):
             return hides_memory(source)
-    if statement.target is torch.ops.xnorm.run_program.default:
+    if _only_reads(statement):
         return False
     tensors = [tensor for one in (statement, *statement.all_input_nodes) for tensor in tensors_of(one)]
     return not is_pytorchs(statement) or not all(map(is_plain, tensors))
@@ -69,7 +82,7 @@ def hides_memory(statement: fx.Node) -> bool:
 def may_change(statement: fx.Node, source: fx.Node) -> bool:
     """Whether it may write to this one of its arguments, or watch its gradient."""
     tensor, results, name = example_of(source), tensors_of(statement), name_of(statement)
-    if not isinstance(tensor, torch.Tensor) or statement.target is torch.ops.xnorm.run_program.default:
+    if not isinstance(tensor, torch.Tensor) or _only_reads(statement):
         return False
     if not is_pytorchs(statement):
         # A Triton kernel or a C++ op leaves no trace of its writes, but it has no result, or declares them.

@@ -56,6 +56,10 @@ def writes(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def is_composite(op: Any) -> bool:
     """Whether it is only a name for other ops."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")

@@ -43,7 +43,7 @@ def read_own_op(graph: Graph, like: Like, statement: fx.Node, seen: Seen) -> lis
 def _may_grow(job: Job) -> bool:
     """Whether it is a norm or a rope with one result, which more steps may come before or after."""
     program = job.program
-    first, *steps, last = program.steps
+    first, steps, last = program.steps[0], program.steps[1:-1], program.steps[-1]
     if job.backward or job.batch_axes or first != Read() or not isinstance(last, Store):
         return False
     if any(step.numbered(None) is not step for step in steps):  # a mask depends on the order of the axes

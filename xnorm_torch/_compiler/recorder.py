@@ -22,6 +22,21 @@ UNSEEN = (*effects.WATCHERS, "requires_grad_", "detach", "detach_", "data", "gra
 PRODUCTS = ("mul", "div")
 
 
+def called(statement: fx.Node, values: dict[fx.Node, Any], mode: Any, fake: torch.Tensor) -> Any:
+    """Its result for these arguments, under a dispatch mode. `fake` is any tensor of the same graph."""
+    if any(value is None for value in values.values()):
+        raise Unknown
+    args, kwargs = fx.map_arg((statement.args, statement.kwargs), values.__getitem__)
+    function: Any = statement.target
+    if statement.op == "call_method":
+        function, args = getattr(args[0], function), args[1:]
+    try:
+        with internals.as_traced(fake), mode:
+            return function(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:  # dtypes that only autocast had let through, say
+        raise Unknown from error
+
+
 class Recorder(internals.TorchDispatchMode):
     """An op with no rule stops the statement with `Unknown`, before it has any effect."""
 
@@ -42,18 +57,7 @@ class Recorder(internals.TorchDispatchMode):
             raise Unknown
         stand_ins = {source: self._stand_in(example_of(source), node) for source, node in seen.items()}
         values = {source: stand_ins.get(source, example_of(source)) for source in statement.all_input_nodes}
-        if any(value is None for value in values.values()):
-            raise Unknown
-        args, kwargs = fx.map_arg((statement.args, statement.kwargs), values.__getitem__)
-        function: Any = statement.target
-        if statement.op == "call_method":
-            function, args = getattr(args[0], function), args[1:]
-        try:
-            with internals.as_traced(next(iter(stand_ins.values()))), self:
-                result = function(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:  # dtypes that only autocast had let through, say
-            raise Unknown from error
-        return self._translated(result)
+        return self._translated(called(statement, values, self, next(iter(stand_ins.values()))))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__

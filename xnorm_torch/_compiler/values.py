@@ -16,6 +16,9 @@ from xnorm_torch._order import memory_order
 
 LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
 
+# What a new statement takes over from the one in whose place it stands.
+KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
+
 
 def example_of(statement: fx.Node) -> Any:
     return statement.meta.get("example_value")

@@ -20,13 +20,12 @@ from xnorm_torch._compiler import op  # noqa: F401  (importing it registers the 
 from xnorm_torch._compiler.dynamic import Sizes
 from xnorm_torch._compiler.memory import Holder
 from xnorm_torch._compiler.reader import Reading
-from xnorm_torch._compiler.values import example_of, order_of
+from xnorm_torch._compiler.values import KEPT_META, example_of, order_of
 from xnorm_torch._order import inverse
 
 aten = torch.ops.aten
 
 MOST_READERS = 4  # whose gradients the backward kernel adds up itself
-KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
 
 
 class _Result(NamedTuple):

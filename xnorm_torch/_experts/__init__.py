@@ -30,7 +30,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def gate_alone(module: nn.Module) -> nn.Module:
-    """For the recogniser: a view of the module with no weights, whose forward is what lies between the matmuls."""
+    """For the recogniser: a view of the module with no weights, whose forward is only its gate."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
         return self._apply_gate(x) if self.has_gate else self.act_fn(x)

@@ -82,7 +82,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 
 def _gives_way(choice: Choice, module: Any, x: Tensor, ids: Tensor) -> bool:
-    """Whether the call is one that the replaced implementation takes, and `grouped_mm` cannot or should not."""
+    """Whether the replaced implementation should keep a call, which `grouped_mm` would do worse or refuse."""
     if choice.replaced in GROUPED:
         return choice.replaced == "auto" and internals.prefers_batches(module, x, ids)
     weights = getattr(module, first_projection(module)), module.down_proj

@@ -24,9 +24,8 @@ def dispatching_class(module: nn.Module) -> type[nn.Module] | None:
     """The one among its classes that `use_experts_implementation` has given a forward."""
     for cls in type(module).__mro__:
         forward = vars(cls).get("forward")
-        if inspect.isfunction(forward) and forward.__globals__ is vars(moe):
-            if "experts_interface" in forward.__code__.co_freevars:
-                return cls
+        if inspect.isfunction(forward) and "experts_interface" in forward.__code__.co_freevars:
+            return cls
     return None
 
 
