@@ -72,6 +72,11 @@ def reshaped(x, cos, sin):
     return x * cos[:, None] + torch.stack((-b, a), -1).flatten(3) * sin[:, None]
 
 
+def complex_numbers(x, table):
+    numbers = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(numbers * table[:, None]).flatten(3).type_as(x)
+
+
 turn = plain
 
 
@@ -126,6 +131,18 @@ def test_result_has_the_original_dtype_and_layout(function, monkeypatch, program
         mine, theirs = ours(given, *tables), function(given, *tables)
         assert (mine.dtype, mine.stride()) == (theirs.dtype, theirs.stride())
     assert len(programs) == 2
+
+
+def test_rope_by_complex_numbers(programs):
+    class Polar(nn.Module):
+        def forward(self, x, real, imaginary):
+            table = torch.complex(real, imaginary)[..., :4]
+            return complex_numbers(x, table) + 2 * complex_numbers(x, table.conj())
+
+    ours, report = patched_copy(Polar())
+    assert report.swapped == {"": "rope"}
+    assert_same_function(ours, Polar(), *heads())
+    assert programs == ["rope"]
 
 
 def logs(x, cos, sin):
@@ -259,6 +276,11 @@ def test_norm_runs_alone_when_it_must(monkeypatch, programs):
         model.first.eps, model.second = 0.5, None
     assert_same_function(ours, stock, *inputs)
     assert programs == ["rope", "rope"]
+
+
+def test_excluded_norm_is_not_joined():
+    report = patch(Attention(), exclude=["first"])
+    assert report.swapped == {"": "rope, joined to second", "second": "rms_norm"}
 
 
 def test_function_that_is_replaced_later_is_called(monkeypatch, programs):

@@ -92,7 +92,28 @@ def test_bad_arguments(stock):
         patch("gpt2")
     with pytest.raises(ValueError, match=r"backend.*'cuda'"):
         patch(stock, backend="cuda")
+    for option in ({"include": "0"}, {"exclude": [0]}):
+        with pytest.raises(TypeError, match="clude must be a list of patterns"):
+            patch(stock, **option)
     assert identities(stock) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "swapped"),
+    [
+        ({"include": ["[01]"]}, ["0", "1"]),
+        ({"exclude": ["1"]}, ["0", "2"]),
+        ({"include": ("0", "2"), "exclude": ["2"]}, ["0"]),
+        ({"exclude": ["again"]}, ["1", "2"]),
+        ({"include": []}, []),
+    ],
+)
+def test_include_and_exclude(stock, options, swapped):
+    stock.again, stock[1].act = stock[0], nn.GELU()
+    report = patch(stock, **options)
+    assert list(report.swapped) == swapped
+    assert report.skipped == {name: "excluded" for name in "012" if name not in swapped}
+    assert [name for name, module in stock.named_modules() if "_xnorm_swap" in vars(module)] == swapped
 
 
 def test_backend_is_passed_on(stock, x, calls):

@@ -4,6 +4,7 @@ import copy
 import importlib
 import itertools
 import sys
+from types import MethodType
 
 import pytest
 import torch
@@ -64,8 +65,8 @@ def mlps_of(model):
     return {name for name, module in model.named_modules() if type(module).__name__.endswith("MLP")}
 
 
-def attention_of(model):
-    return {name for name, _ in model.named_modules() if name.endswith("self_attn")}
+def attention_and_experts_of(model):
+    return {name for name, _ in model.named_modules() if name.endswith(("self_attn", ".experts"))}
 
 
 def launches(report):
@@ -101,8 +102,8 @@ def _no_fla(monkeypatch):
 def test_logits_and_gradients_match(family, calls):
     stock = build(family)
     ours, report = patched_copy(stock)
-    assert report.swapped.keys() == norms_of(stock) | mlps_of(stock) | attention_of(stock)
-    assert all(name.endswith("experts") for name in report.skipped)
+    assert report.swapped.keys() == norms_of(stock) | mlps_of(stock) | attention_and_experts_of(stock)
+    assert not report.skipped
     assert_same_step(ours, stock)
     assert len(calls) == launches(report)
 
@@ -252,7 +253,7 @@ def test_real_weights_generate_the_same_text(name, auto_class, prompt, calls):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "cohere", "mamba2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3", "olmo2", "cohere", "mamba2"])
 def test_on_the_gpu(family, calls):
     stock = build(family).cuda()
     ours, report = patched_copy(stock, backend="triton")
@@ -269,12 +270,25 @@ def test_compiles_on_the_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(16), Block])
-def test_small_inference_calls_stay_with_a_quicker_original(make, calls):
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(("make", "rows"), [(lambda: nn.LayerNorm(16), 2**19), (Block, 2**17)])
+def test_small_calls_stay_with_a_quicker_original(make, rows, gradients, calls):
     module = make().cuda()
     patch(module)
-    with torch.no_grad():
-        module(torch.randn(1, 16, device="cuda"))
+    with torch.set_grad_enabled(gradients):
+        module(torch.randn(rows - 1, 16, device="cuda"))
         assert not calls
-        module(torch.randn(2**16, 16, device="cuda"))
+        module(torch.randn(rows, 16, device="cuda"))
     assert calls
+
+
+def test_rope_from_the_hub_is_left_to_run(calls):
+    """`kernelize` gives each of these wrappers a forward."""
+    model = build("llama")
+    patch(model, include=["*.self_attn"])
+    wrappers = [w for module in model.modules() for w in getattr(module, "_kernel_funcs", {}).values()]
+    if not any(isinstance(wrapper, nn.Module) for wrapper in wrappers):
+        pytest.skip("transformers wraps its rope only with a `kernels` of a version that it knows")
+    y, seen = model(tokens()).logits, []
+    wrappers[0].forward = MethodType(lambda self, q, k, *tables: seen.append(1) or (q, k), wrappers[0])
+    assert not torch.equal(model(tokens()).logits, y) and seen == [1] and len(calls) == 4 + 2

@@ -14,6 +14,7 @@ functions   reads a function's code, and copies it
 ropes       recognises a function as a rope, from a `recording` of its ops
 rope_calls  what a forward calls in that function's place
 pending     a norm that waits for the steps after it, where `uses` has proved that they come
+experts     selects our implementation for the experts of transformers
 first_swaps the swaps in pickles from the first release
 install     puts a swap on a module and takes it off
 unpatched   the way back from a patched module to its own class

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,47 +18,88 @@ from .internals import TorchDispatchMode
 from .tracer import Branches, Size, Unexplained, UnknownOp, spelling_of
 
 _FACTS = {"dtype", "ndim", "dim", "device", "is_floating_point"}
+_VIEWS = ("view", "unsqueeze", "slice", "alias")
+
+
+class _Complex(NamedTuple):
+    real: Node
+    imaginary: Node
 
 
 class Recording:
-    """A size that has one of `primes` as a factor stands for any size."""
+    """A size that has one of `primes` as a factor stands for any size.
+
+    The node of a complex input is that of its `as_real`.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], primes: Collection[int]) -> None:
         self.graph = Graph()
+        self.inputs = [self.graph.add("input", (), t.shape, dtype_of(t)) for t in map(as_real, inputs)]
         self._modes = _Questions(primes), _Ops(self)
         self._dtypes = {torch.float32, *(tensor.dtype for tensor in inputs)}
-        self.nodes = {t: self.graph.add("input", (), t.shape, dtype_of(t)) for t in inputs}
+        self._values: dict[Tensor, Node | _Complex] = {}
+        for tensor, node in zip(inputs, self.inputs, strict=True):
+            self._values[tensor] = self._parts(node, tensor.shape) if tensor.is_complex() else node
 
     def run(self, function: Callable[[], Any]) -> Any:
         with self._modes[0], self._modes[1]:
             return function()
 
     def node(self, tensor: Any) -> Node:
-        if not isinstance(tensor, Tensor) or tensor not in self.nodes:
+        if not isinstance(tensor, Tensor) or not isinstance(node := self._values.get(tensor), Node):
             raise Unexplained("uses a value that does not come from its inputs")
-        return self.nodes[tensor]
+        return node
 
     def add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
-        if op.namespace != "aten" or name not in aten.RULES:
+        if op.namespace != "aten" or name not in (*aten.RULES, "view_as_complex", "view_as_real"):
             raise UnknownOp(name)
         inputs, options = self._translated(args), {key: self._translated(a) for key, a in kwargs.items()}
         result = op(*args, **kwargs)
         results = result if isinstance(result, list | tuple) else [result]
-        if results[0].dtype not in self._dtypes:
-            raise Unexplained(f"casts to {results[0].dtype}")
-        call = aten.Call(self.graph, [tuple(t.shape) for t in results], dtype_of(results[0]))
+        dtype = results[0].dtype.to_real()
+        if dtype not in self._dtypes:
+            raise Unexplained(f"casts to {dtype}")
+        call = aten.Call(self.graph, [tuple(t.shape) for t in results], str(dtype).removeprefix("torch."))
         try:
-            made = aten.RULES[name](call, *inputs, **options)
+            if results[0].is_complex() or any(isinstance(a, _Complex) for a in inputs):
+                made: Any = self._on_complex(name, call, inputs, options)
+            else:
+                made = aten.RULES[name](call, *inputs, **options)
         except aten.Unknown:
             raise UnknownOp(name) from None
-        self.nodes.update(zip(results, made if isinstance(made, list) else [made], strict=False))
+        self._values.update(zip(results, made if isinstance(made, list) else [made], strict=False))
         return result
+
+    def _on_complex(self, name: str, call: aten.Call, inputs: list[Any], options: dict[str, Any]) -> Any:
+        first, *rest = inputs
+        if name == "view_as_complex":
+            return self._parts(first, call.shapes[0])
+        if not isinstance(first, _Complex):
+            raise aten.Unknown
+        if name == "view_as_real":
+            return aten.RULES["stack"](call, first, -1)
+        if name in _VIEWS:
+            return _Complex(*[aten.RULES[name](call, part, *rest, **options) for part in first])  # type: ignore[arg-type]
+        if name != "mul" or not isinstance(rest[0], _Complex):
+            raise aten.Unknown
+        (a, b), (c, d), times = first, rest[0], functools.partial(call.of, "mul")
+        return _Complex(call.of("sub", times(a, c), times(b, d)), call.of("add", times(a, d), times(b, c)))
+
+    def _parts(self, pairs: Node, shape: Sequence[Any]) -> _Complex:
+        """Of an array whose last axis has them by turns."""
+        last, length = len(pairs.shape) - 1, cast(int, pairs.shape[-1])
+        parts = [self.graph.slice(pairs, last, start, length, 2) for start in (0, 1)]
+        return _Complex(*[self.graph.reshape(part, shape) for part in parts])
 
     def _translated(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [*map(self._translated, value)]
-        return self.node(value) if isinstance(value, Tensor) else value
+        return self._values.get(value) or self.node(value) if isinstance(value, Tensor) else value
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
 
 
 class _Ops(TorchDispatchMode):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from xnorm._recent import Recent
@@ -62,7 +63,7 @@ class Rope:
         labels = {1: 1}
         kinds = []
         for t in tensors:
-            if t.dtype not in DTYPES or not t.shape or 0 in t.shape:
+            if t.dtype not in (*DTYPES, torch.complex64) or not t.shape or 0 in t.shape:
                 return None
             sizes = tuple(labels.setdefault(n, len(labels) + 1) for n in t.shape[:-1])
             kinds.append(Kind(sizes, t.shape[-1], tuple(memory_order(t.stride())), t.dtype))
@@ -88,7 +89,7 @@ def rope_for(function: Callable[..., Any], backend: str) -> Rope:
 def _gather(values: Any, tensors: list[Any], key: list[Any]) -> None:
     for value in values:
         kind = type(value)
-        if kind is Pending or (kind in PLAIN_TENSORS and not (value.is_nested or value.is_sparse)):
+        if kind is Pending or (kind in PLAIN_TENSORS and _is_dense(value)):
             tensors.append(value)
             key += kind, value.shape, value.stride(), value.dtype, value.device
         elif kind is tuple or kind is list:
@@ -98,6 +99,10 @@ def _gather(values: Any, tensors: list[Any], key: list[Any]) -> None:
             key += kind, value
         else:
             raise _Unusual
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj())
 
 
 def _blanked(value: Any) -> Any:

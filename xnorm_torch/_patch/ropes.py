@@ -24,7 +24,7 @@ from xnorm._steps.store import Store
 from xnorm_torch._order import inverse, memory_order
 
 from .fused import Fused
-from .recording import Recording
+from .recording import Recording, as_real
 from .tracer import Unexplained
 from .trial import Rejected, confirm
 
@@ -50,7 +50,11 @@ class Table(NamedTuple):
     varies: tuple[bool, ...]  # along each leading axis of the rows
 
     def view(self, tensors: Sequence[Any], rows: Sequence[int]) -> Tensor:
-        table = tensors[self.source] if self.columns is None else tensors[self.source][..., self.columns]
+        table = as_real(tensors[self.source])
+        if self.columns is not None:  # a kernel needs a table's columns side by side
+            table = (
+                table[..., self.columns] if self.columns.step == 1 else table[..., self.columns].contiguous()
+            )
         return table.view(*[n if v else 1 for n, v in zip(rows, self.varies, strict=False)], table.shape[-1])
 
 
@@ -113,7 +117,8 @@ def examine(function: Callable[..., Any], form: tuple[Any, ...], keywords: tuple
         shape = (*[1 if label == 1 else primes[label - 2] for label in kind.sizes], kind.width)
         if np.prod(shape) > _LARGEST_PROBE:
             raise Unexplained("has too many axes")
-        values = torch.randn([shape[axis] for axis in kind.order], generator=generator, dtype=torch.float32)
+        dtype = torch.complex64 if kind.dtype.is_complex else torch.float32
+        values = torch.randn([shape[axis] for axis in kind.order], generator=generator, dtype=dtype)
         return values.permute(inverse(kind.order))
 
     tensors = [draw(kind).to(kind.dtype) for kind in kinds]
@@ -145,13 +150,15 @@ def _match(recording: Recording, tensors: Sequence[Tensor], returned: Any) -> Pl
     if not links:
         raise Unexplained("is no rope")
 
-    inputs, turns = [recording.node(tensor) for tensor in tensors], []
+    inputs, turns = recording.inputs, []
     for result, end in zip(results, ends, strict=True):
         link = next((link for link in links if link.out is behind(end, _KEEP_ORDER)), None)
         x = link and behind(link.row, _KEEP_ORDER)
         if not link or x not in inputs or x.shape != end.shape or link.columns != x.shape[-1]:
             raise Resembles("does more than apply a rope to each of its inputs")
         source = inputs.index(x)
+        if tensors[source].is_complex():
+            raise Resembles("takes complex rows")
         order = None if _order(result) == _order(tensors[source]) else tuple(memory_order(result.stride()))
         turns.append(Turn(source, *_step_and_tables(link, x, inputs), result.dtype, order))
     if len({turn.source for turn in turns}) < len(turns):
@@ -225,15 +232,13 @@ def applies_a_rope(function: Callable[..., Any]) -> bool | str:
 
 
 def _usual_calls() -> Iterator[tuple[Any, ...]]:
-    """One input or two, and then the tables: apart, as a pair, or in one tensor."""
+    """One input or two, and then the tables: apart, as a pair, in one tensor, or as complex numbers."""
 
-    def kind(rank: int, width: int) -> Kind:
-        return Kind((1,) * (rank - 1), width, tuple(range(rank)), torch.float32)
+    def kind(rank: int, width: int, dtype: torch.dtype = torch.float32) -> Kind:
+        """Its leading axes have one size, so that a table fits along any of them."""
+        return Kind((2,) * (rank - 1), width, tuple(range(rank)), dtype)
 
     for rank, table_rank, width, rows in itertools.product((4, 3), (3, 2), (8, 4), (2, 1)):
         inputs, table = [kind(rank, 8)] * rows, kind(table_rank, width)
-        yield from (
-            (*inputs, table, table),
-            (*inputs, (table, table)),
-            (*inputs, kind(table_rank, 2 * width)),
-        )
+        joined = kind(table_rank, 16) if width == 8 else kind(table_rank, 4, torch.complex64)
+        yield from ((*inputs, table, table), (*inputs, (table, table)), (*inputs, joined))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 from torch import nn
 
 from xnorm._backend import check_backend
+from xnorm_torch import _experts
 
 from . import reasons
 from .callers import recognise_caller
+from .experts import ExpertsSwap
 from .glus import projection_width, recognise_glu
 from .install import has_foreign_forward, install, installed_swap, uninstall
 from .internals import full_shape
@@ -55,26 +58,36 @@ def patch(
     modules = dict(model.named_modules())
     outcomes = in_isolation(_examine_all, modules, selected(model, include, exclude), backend)
 
-    swaps = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Swap)}
-    done: list[tuple[nn.Module, Swap | None]] = []
+    done: list[Callable[[], None]] = []
 
     def undo() -> None:
         while done:
-            module, previous = done.pop()
-            if previous is None:
-                uninstall(module)
-            elif installed_swap(module) is not None:
-                install(module, previous)
+            done.pop()()
 
     try:
-        for name, swap in swaps.items():
-            done.append((modules[name], installed_swap(modules[name])))
-            install(modules[name], swap)
+        for name, outcome in outcomes.items():
+            module = modules[name]
+            if isinstance(outcome, ExpertsSwap):
+                if isinstance(result := outcome.select(module), str):
+                    outcomes[name] = result
+                else:
+                    done.append(result)
+            elif isinstance(outcome, Swap):
+                done.append(functools.partial(_put_back, module, installed_swap(module)))
+                install(module, outcome)
     except BaseException:
         undo()
         raise
+    swapped = {name: str(outcome) for name, outcome in outcomes.items() if isinstance(outcome, Swap)}
     skipped = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)}
-    return Report({name: str(swap) for name, swap in swaps.items()}, skipped, undo)
+    return Report(swapped, skipped, undo)
+
+
+def _put_back(module: nn.Module, previous: Swap | None) -> None:
+    if previous is None:
+        uninstall(module)
+    elif installed_swap(module) is not None:
+        install(module, previous)
 
 
 @dataclass
@@ -100,7 +113,9 @@ def _examine_all(modules: dict[str, nn.Module], chosen: set[nn.Module], backend:
             for name, swap in swaps.items()
             if not isinstance(swap, ActivationSwap) or installed_swap(module.get_submodule(name))
         ]
-        if all(_has_state(module.get_submodule(name)) for name in parts):
+        if _experts.is_experts(module):
+            outcome: Outcome = _examine_experts(module, backend, known)
+        elif all(_has_state(module.get_submodule(name)) for name in parts):
             outcome = _examine(module, parts, backend, known)
         else:
             outcome = reasons.for_wrapper(module, parts)
@@ -152,7 +167,7 @@ def _projects(module: nn.Module) -> bool:
 def _obstacle(module: nn.Module, swap: Swap, chosen: set[nn.Module]) -> str | None:
     if module not in chosen:
         return "excluded"
-    if has_foreign_forward(module):
+    if has_foreign_forward(module) and not isinstance(swap, ExpertsSwap):
         return "its forward was replaced on the instance"
     return "already patched" if swap == installed_swap(module) else None
 
@@ -174,14 +189,30 @@ def _examine(module: nn.Module, swapped_parts: list[str], backend: str, known: _
     shapes = [
         (n, t.dtype, torch.nn.parameter.is_lazy(t) or full_shape(t)) for n, t in own_tensors(module).items()
     ]
-    verdicts = known.setdefault((cls, *shapes, *projections.items()), [])
+    return _verdict(
+        module, projections, backend, known.setdefault((cls, *shapes, *projections.items()), [])
+    ).outcome
+
+
+def _examine_experts(module: nn.Module, backend: str, known: _Known) -> ExpertsSwap:
+    verdict = _verdict(_experts.gate_alone(module), {}, backend, known.setdefault(type(module), []))
+    gate = verdict.outcome if isinstance(verdict.outcome, Swap) else None
+    return ExpertsSwap(
+        arguments=(), ranks=(), backend=backend, guard=gate.guard if gate else Guard(), gate=gate
+    )
+
+
+def _verdict(
+    module: nn.Module, projections: dict[str, int], backend: str, verdicts: list[_Verdict]
+) -> _Verdict:
+    """One of the `verdicts` on modules of its kind, or else a new one."""
     shareable = not any("forward" in vars(child) for child in module.modules() if not _has_state(child))
     verdict = next((v for v in verdicts if shareable and v.guard.is_current(module)), None)
     if verdict is None:
         verdict = _judge(module, projections, backend)
         if shareable:
             verdicts.append(verdict)
-    return verdict.outcome
+    return verdict
 
 
 def _judge(module: nn.Module, projections: dict[str, int], backend: str) -> _Verdict:
