@@ -27,10 +27,18 @@ class Block:
     def in_jax(self) -> bool:
         return self.family in ("llama", "qwen3", "gemma3_text")
 
-    def tiny(self) -> Block:
+    def tiny(self, fp8: bool = False) -> Block:
         experts = (4, 2) if self.experts[0] else (0, 0)
+        width, mlp = (128, 256) if fp8 else (48, 64)
         return replace(
-            self, width=48, mlp=64, heads=2, kv_heads=2, head_size=24, batch=(2, 8), experts=experts
+            self,
+            width=width,
+            mlp=mlp,
+            heads=2,
+            kv_heads=2,
+            head_size=width // 2,
+            batch=(2, 8),
+            experts=experts,
         )
 
     @property

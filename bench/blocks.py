@@ -2,11 +2,15 @@
 
     python -m bench.blocks                                # on a GPU
     python -m bench.blocks -b llama -c xnorm --kernels    # one cell, kernel by kernel
+    python -m bench.blocks --fp8                          # the dense decoders in fp8
     python -m bench.blocks --tiny                         # toy sizes, to try the script on a CPU
 
 Glue is the device time of every kernel that is neither a matmul nor attention. Its floor is a copy of the
 least bytes. Each cell has a process of its own, with empty caches. They compile together, and are timed one
 by one.
+
+In fp8, "torchao" is its rowwise recipe under `torch.compile`. "rowwise" and "blockwise" are `fp8.convert`
+with `backend="xnorm"`, and "fuse-fp8" is JAX's. A step is the device time of all its kernels.
 """
 
 from __future__ import annotations
@@ -29,8 +33,16 @@ from bench.block_sizes import BLOCKS, Block
 from bench.pool import WORKER_ENVIRONMENT
 
 CONTENDERS = ("eager", "patch", "liger", "compile", "xnorm", "xla", "fuse")
-IN_JAX = ("xla", "fuse")
-NOT_GLUE = re.compile(r"gemm|nvjet|cutlass|cublas|xmma|splitk|flash|fmha|cudnn|triton_tem_", re.IGNORECASE)
+IN_FP8 = ("torchao", "rowwise", "blockwise", "fuse-fp8")
+IN_JAX = ("xla", "fuse", "fuse-fp8")
+
+# The first that matches a kernel's name. Inductor names its own kernels after the ops around them, and the
+# names of attention's kernels have CUTLASS's types in them.
+KINDS = (
+    ("glue", "^triton_(poi|per|red)|^xnorm_"),
+    ("attention", "flash|fmha|cudnn"),
+    ("matmul", "gemm|nvjet|cutlass|cublas|xmma|splitk|triton_tem_"),
+)
 STEPS = 3
 
 Record = dict[str, Any]
@@ -53,17 +65,27 @@ def _measure() -> Record:
     step.run()
     for name, milliseconds in step.kernels(STEPS):
         times[name] += milliseconds / STEPS  # type: ignore[assignment]
-    # Inductor names its own kernels after the ops around them, attention included.
-    glue = {
-        n: t for n, t in times.most_common() if re.match("triton_(poi|per|red)", n) or not NOT_GLUE.search(n)
-    }
-    total = sum(glue.values())
-    return {"glue": total, "matmuls": times.total() - total, "peak": step.peak_bytes(), "kernels": glue}
+    return {**figures_of(dict(times.most_common())), "peak": step.peak_bytes()}
+
+
+def kind_of(kernel: str) -> str:
+    return next((kind for kind, names in KINDS if re.search(names, kernel, re.IGNORECASE)), "glue")
+
+
+def figures_of(times: dict[str, float]) -> Record:
+    """From each kernel's time. "matmuls" includes "attention"."""
+    glue = {name: time for name, time in times.items() if kind_of(name) == "glue"}
+    others = {name: time for name, time in times.items() if name not in glue}
+    attention = sum(time for name, time in others.items() if kind_of(name) == "attention")
+    sums = {"glue": sum(glue.values()), "matmuls": sum(others.values()), "attention": attention}
+    return {**sums, "kernels": glue, "other kernels": others}
 
 
 def _runs(block: Block, contender: str, gpu: bool) -> bool:
     if contender == "liger":
         return gpu and block.in_transformers and not block.experts[0]
+    if contender == "torchao":
+        return gpu
     return block.in_jax or contender not in IN_JAX
 
 
@@ -91,6 +113,16 @@ def _run_together(cells: list[tuple[str, Block, str]], timed: bool) -> list[Reco
 
 
 def render(records: list[Record], kernels: bool = False) -> str:
+    fp8 = any(r["contender"] in IN_FP8 for r in records)
+    lines = _fp8_table(records) if fp8 else _table(records)
+    for r in records if kernels else ():
+        lines += ["", f"{r['block']}, {r['contender']}, in µs:"]
+        for name, taken in (r.get("kernels", {}) | r.get("other kernels", {})).items():
+            lines.append(f"{1e3 * taken:8.1f}  {kind_of(name):9}  {name[:100]}")
+    return "\n".join(lines)
+
+
+def _table(records: list[Record]) -> list[str]:
     lines = ["| block | contender | glue, ms | over floor | matmuls, attention | peak, MB | first step, s |"]
     lines.append("|---" * 7 + "|")
     for r in records:
@@ -103,22 +135,47 @@ def render(records: list[Record], kernels: bool = False) -> str:
                 f"{r['peak'] / 1e6:.0f}",
             )
         lines.append(f"| {' | '.join([r['block'], r['contender'], *figures])} |")
-    for r in records if kernels else ():
-        lines += ["", f"{r['block']}, {r['contender']}, in µs:"]
-        lines += [f"{1e3 * time:8.1f}  {name[:100]}" for name, time in r.get("kernels", {}).items()]
-    return "\n".join(lines)
+    return lines
+
+
+def _fp8_table(records: list[Record]) -> list[str]:
+    titles = [
+        "step, ms",
+        "matmuls",
+        "attention",
+        "glue",
+        "over torchao's",
+        "speed over compiled bf16",
+        "peak, MB",
+    ]
+    lines = [f"| block | contender | {' | '.join(titles)} |", "|---" * 9 + "|"]
+    timed = {(r["block"], r["contender"]): r for r in records if "glue" in r}
+    for r in records:
+        figures = ["failed"] if "error" in r else [""] * len(titles)
+        if "glue" in r:
+            torchao, bf16 = timed.get((r["block"], "torchao")), timed.get((r["block"], "compile"))
+            step = r["glue"] + r["matmuls"]
+            figures = [
+                *(f"{time:.2f}" for time in (step, r["matmuls"] - r["attention"], r["attention"], r["glue"])),
+                f"{r['glue'] / torchao['glue']:.2f}" if torchao else "",
+                f"{(bf16['glue'] + bf16['matmuls']) / step:.2f}" if bf16 else "",
+                f"{r['peak'] / 1e6:.0f}",
+            ]
+        lines.append(f"| {' | '.join([r['block'], r['contender'], *figures])} |")
+    return lines
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m bench.blocks", description=__doc__.splitlines()[0])
     families = [block.family for block in BLOCKS.values()]
-    parser.add_argument("-b", "--blocks", nargs="+", choices=families, default=families)
-    parser.add_argument("-c", "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("-b", "--blocks", nargs="+", choices=families)
+    parser.add_argument("-c", "--contenders", nargs="+", choices=(*CONTENDERS, *IN_FP8))
+    parser.add_argument("--fp8", action="store_true", help="by default, run the fp8 contenders and `compile`")
     parser.add_argument(
         "-j", "--workers", type=int, default=8, help="each needs up to 10 GB of device memory"
     )
     parser.add_argument("-o", "--output", type=Path, default=Path("bench-blocks.json"))
-    parser.add_argument("--kernels", action="store_true", help="list the glue's kernels")
+    parser.add_argument("--kernels", action="store_true", help="list each cell's kernels")
     parser.add_argument("--tiny", action="store_true", help="toy sizes; needs no GPU")
     parser.add_argument(
         "--plot", type=Path, metavar="JSON", help="only draw this saved run, as a PNG beside it"
@@ -136,8 +193,11 @@ def main(argv: list[str]) -> int:
     gpu = torch.cuda.is_available()
     if not gpu and not args.tiny:
         parser.error("there is no GPU to time on; --tiny tries the script without one")
-    blocks = {name: b.tiny() if args.tiny else b for name, b in BLOCKS.items() if b.family in args.blocks}
-    cells = [(name, b, c) for name, b in blocks.items() for c in args.contenders if _runs(b, c, gpu)]
+    contenders = args.contenders or (("compile", *IN_FP8) if args.fp8 else CONTENDERS)
+    fp8 = any(contender in IN_FP8 for contender in contenders)
+    chosen = args.blocks or [block.family for block in BLOCKS.values() if block.in_jax or not fp8]
+    blocks = {name: b.tiny(fp8) if args.tiny else b for name, b in BLOCKS.items() if b.family in chosen}
+    cells = [(name, b, c) for name, b in blocks.items() for c in contenders if _runs(b, c, gpu)]
     seconds_per_byte = timer.copy_time(2**30) / 2**30 if gpu else 0.0
     records: list[Record] = []
     for first in range(0, len(cells), max(args.workers, 1)):

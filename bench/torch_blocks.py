@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
 import xnorm_torch
+from bench import fp8_blocks
 from bench.block_sizes import DEPTH, TEXT_TOKENS, Block
 
 GPU = torch.cuda.is_available()
@@ -92,6 +93,8 @@ class Step:
             xnorm_torch.patch(stack)
         elif contender in ("compile", "xnorm"):
             model = torch.compile(stack, backend="xnorm" if contender == "xnorm" else "inductor")
+        elif contender in fp8_blocks.CONTENDERS:
+            model = fp8_blocks.compiled(stack, contender)
         self._run = lambda: torch.autograd.grad(model(x, **context), trained, dy)
 
     def run(self) -> None:

@@ -1,6 +1,6 @@
 """Fused norms and gated activations for PyTorch."""
 
-from xnorm_torch import _first_op  # noqa: F401  (importing it registers the op)
+from xnorm_torch import _first_op, fp8  # noqa: F401  (importing the first registers its op)
 from xnorm_torch._bridge import from_jax, wrap_jax
 from xnorm_torch._compiler import explain
 from xnorm_torch._functions import (
@@ -37,6 +37,7 @@ __all__ = [
     "dequantize",
     "dispatch",
     "explain",
+    "fp8",
     "from_jax",
     "geglu",
     "glu",

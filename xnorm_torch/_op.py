@@ -13,7 +13,7 @@ import torch
 from xnorm._plan import dense_strides, fresh_outputs
 from xnorm._program import Arrays, Job, shapes_of
 from xnorm._program.program import parse as parse_program
-from xnorm_torch._arrays import DTYPES, named, with_tensors
+from xnorm_torch._arrays import DTYPES, by_formula, named, with_tensors
 from xnorm_torch._launch import launch
 
 NAME = "xnorm::run_program"
@@ -63,7 +63,7 @@ def parse(values: Sequence[Any]) -> tuple[Job, str, Arrays]:
 
 def _real(*values: Any) -> list[torch.Tensor]:
     job, backend, inputs = parse(values)
-    arrays = launch(job, backend, inputs)
+    arrays = by_formula(job, inputs) if backend == "native" else launch(job, backend, inputs)
     return [arrays[name] for name in job.names]
 
 

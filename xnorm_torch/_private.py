@@ -22,6 +22,9 @@ launch_kernel: Any = getattr(getattr(torch._C, "_StaticCudaLauncher", None), "_l
 # Hides reads of shapes and dtypes from function modes, to which a first call must look like any other.
 unseen: Any = torch._C.DisableTorchFunction
 
+# A view that autograd takes for a tensor of its own, as `matmul` returns. FSDP loses a hook on a real view.
+reshaped_as_new: Any = torch.ops.aten._unsafe_view.default
+
 
 def transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is at work."""

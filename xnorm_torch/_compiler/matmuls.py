@@ -19,6 +19,7 @@ from xnorm_torch._compiler.values import example_of
 # Under autocast each rounds its first few arguments, of which this is the number.
 FACTORS: dict[Any, int] = {
     functional.scaled_dot_product_attention: 3,
+    torch.ops.xnorm.fp8_linear.default: 1,
     **dict.fromkeys((functional.linear, operator.matmul, torch.matmul, torch.mm, torch.bmm), 2),
     **dict.fromkeys(("matmul", "mm", "bmm"), 2),
 }
