@@ -300,6 +300,8 @@ def _shares(p: _Planner, gradients: list[Array], tiling: Tiling) -> list[Shares]
         p.slots[slot.name] = slot
         if array.name in vectors or (access == "columns" and not kept):
             summing = replace(for_vectors, width=array.length, group=array.length)
+        elif array.in_every_row:
+            summing = _tuning.sum_across(array.length, tiling)
         else:
             many = access == "columns" and form.few_batches
             summing = _tuning.sum_broadcast(array.length, many, for_vectors.warps)

@@ -42,10 +42,13 @@ class DynamicScale(Scaling):
     @device
     def forward(self, h: tl.tensor, scale: tl.tensor, at: tile.Lanes, tiling: tl.constexpr) -> tl.tensor:
         reciprocal = arithmetic.invert(scale, tiling)
-        # 127 is prime, so in int8 ties are too rare to pay for an exact division.
-        return self.encode(
-            h * reciprocal if self.dtype == "int8" else arithmetic.divide(h, scale, reciprocal), tiling
-        )
+        if self.dtype == "int8":  # 127 is prime, so ties are too rare to pay for an exact division
+            q = h * reciprocal
+        elif self.power_of_two:
+            q = tl.fma(h, reciprocal, 0.0)  # as in `divide`, a zero loses its sign
+        else:
+            q = arithmetic.divide(h, scale, reciprocal)
+        return self.encode(q, tiling)
 
     @device
     def scale_for(self, amax: tl.tensor) -> tl.tensor:

@@ -106,9 +106,10 @@ class Scaling(Quantising, Measuring):
         where = tile.runs(at, index, self.span, tiling)
         scale = tl.reshape(scale, (tiling.rows, tiling.groups, count))
         if self.statistics[0].blocks is None:
-            tile.store_statistic(scale_out, scale, where, tiling.width // self.span, tiling)
+            pointers = tile.statistic_address(scale_out, where, tiling.width // self.span, tiling)
         else:
-            matrix.store(scale_out, scale, self.statistics[0], where, tiling)
+            pointers = matrix.address(scale_out, self.statistics[0], where, tiling)
+        tile.store_few(pointers, scale, where.mask, tiling)
 
 
 # Swizzled scales lie in tiles of 128 rows and 4 columns. Within one, row r is at (r % 32, r // 32).

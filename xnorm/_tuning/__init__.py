@@ -21,7 +21,7 @@ well in the benchmarks there, and has no deeper reason.
 """
 
 from xnorm._tuning.across_rows import blocks, join_maxima, sort, sort_bins
-from xnorm._tuning.backward_schedule import measure_backward, sum_broadcast, sum_shares
+from xnorm._tuning.backward_schedule import measure_backward, sum_across, sum_broadcast, sum_shares
 from xnorm._tuning.device import HOST, Device
 from xnorm._tuning.forward_order import merge, stream
 from xnorm._tuning.forward_schedule import elementwise
@@ -46,6 +46,7 @@ __all__ = [
     "sort",
     "sort_bins",
     "stream",
+    "sum_across",
     "sum_broadcast",
     "sum_shares",
 ]

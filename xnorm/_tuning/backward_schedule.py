@@ -146,3 +146,8 @@ def sum_broadcast(length: int, many_shares: bool, warps: int) -> Tiling:
     rows, columns = BROADCAST_SUM_TILES[many_shares]
     chunk = min(columns, power_of_two(length))
     return Tiling(length, length, chunk, rows=rows * columns // chunk, warps=warps)
+
+
+def sum_across(length: int, backward: Tiling) -> Tiling:
+    """For a gradient with a few values in each row, of which each program across the row has left a share."""
+    return Tiling(length, length, power_of_two(length), rows=power_of_two(backward.across), warps=1)
