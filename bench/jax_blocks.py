@@ -27,20 +27,22 @@ def _rope(x: Array, cos: Array, sin: Array) -> Array:
     return x * cos + jnp.concatenate([-b, a], -1) * sin
 
 
-def _blocks(block: Block, layers: list[dict[str, Array]], x: Array, cos: Array, sin: Array) -> Array:
+def _blocks(
+    block: Block, dot: Any, layers: list[dict[str, Array]], x: Array, cos: Array, sin: Array
+) -> Array:
     gemma = block.family == "gemma3_text"
     norm = functools.partial(_norm, offset=gemma)
     for p in layers:
         h = norm(x, p["before_attention"])
-        q, k, v = ((h @ p[name]).reshape(*x.shape[:2], -1, block.head_size) for name in "qkv")
+        q, k, v = (dot(h, p[name]).reshape(*x.shape[:2], -1, block.head_size) for name in "qkv")
         if block.family != "llama":
             q, k = norm(q, p["q_norm"]), norm(k, p["k_norm"])
         q, k = _rope(q, cos, sin), _rope(k, cos, sin)
         h = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn" if GPU else "xla")
-        h = h.reshape(*x.shape[:2], -1) @ p["out"]
+        h = dot(h.reshape(*x.shape[:2], -1), p["out"])
         x += norm(h, p["after_attention"]) if gemma else h
         h = norm(x, p["before_mlp"])
-        h = ((jax.nn.gelu if gemma else jax.nn.silu)(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
+        h = dot((jax.nn.gelu if gemma else jax.nn.silu)(dot(h, p["gate"])) * dot(h, p["up"]), p["down"])
         x += norm(h, p["after_mlp"]) if gemma else h
     return x
 
@@ -69,8 +71,10 @@ class Step:
         layers = [{name: normal(s, s[0] ** -0.5) for name, s in shapes.items()} for _ in range(DEPTH)]
         rows = [normal((*block.batch, block.width)) for _ in range(2)]
         angles = jnp.tile(normal((1, block.batch[1], 1, block.head_size // 2)), 2)
-        forward = functools.partial(_blocks, block)
-        model = xnorm_jax.fuse(forward) if contender == "fuse" else forward
+        forward = functools.partial(
+            _blocks, block, xnorm_jax.fp8.dot if contender == "fuse-fp8" else jnp.matmul
+        )
+        model = forward if contender == "xla" else xnorm_jax.fuse(forward)
 
         def step(layers: Any, x: Array, dy: Array, cos: Array, sin: Array) -> Any:
             y, pull_back = jax.vjp(lambda layers, x: model(layers, x, cos, sin), layers, x)

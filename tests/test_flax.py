@@ -15,7 +15,7 @@ import xnorm_jax
 import xnorm_jax.linen
 import xnorm_jax.nnx
 from bench import flax_model
-from examples import flax_mamba2
+from examples import flax_experts, flax_mamba2
 from tests.closeness import assert_as_accurate
 from tests.harness import KERNELS
 
@@ -369,6 +369,12 @@ def test_the_mamba2_example_learns(capsys):
     flax_mamba2.main()
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:])
     assert last < 0.8 * np.log(16) < first  # log(16) is a guess at random
+
+
+def test_the_experts_example_learns(capsys):
+    flax_experts.main()
+    first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert last < first / 10
 
 
 def test_the_mamba2_model_follows_plain_jax_numpy():

@@ -1,5 +1,6 @@
 """Fused norms and gated activations for JAX. See also `xnorm_jax.nnx`, `.linen` and `.pallas`."""
 
+from xnorm_jax import fp8
 from xnorm_jax._bridge import from_torch, wrap_torch
 from xnorm_jax._functions import (
     activation,
@@ -30,6 +31,7 @@ __all__ = [
     "dequantize",
     "dispatch",
     "explain",
+    "fp8",
     "from_torch",
     "fuse",
     "geglu",

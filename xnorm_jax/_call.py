@@ -53,7 +53,7 @@ def run(
     program: Program, backend: str, inputs: Arrays, readers: _transforms.Readers = _transforms.ANYONE
 ) -> Arrays:
     """On inputs that fit the program. `y` comes once for each of its `readers`; see `AGAIN`."""
-    return _forward(program, backend, _choose_backend(backend, program, inputs), readers, inputs)
+    return _forward(program, backend, choose_backend(backend, program, inputs), readers, inputs)
 
 
 def _program(request: Request, key: list[Any], inputs: Arrays) -> Program:
@@ -78,7 +78,7 @@ def _as_array(value: Any) -> Any:
     return jnp.asarray(value) if convertible and not isinstance(value, jax.Array) else value
 
 
-def _choose_backend(backend: str, program: Program, inputs: Arrays) -> str:
+def choose_backend(backend: str, program: Program, inputs: Arrays) -> str:
     x = inputs[program.lead]
     on_cpu = not isinstance(x, jax.core.Tracer) and x.committed and next(iter(x.devices())).platform == "cpu"
     float64 = working_dtype(program, [str(a.dtype) for a in inputs.values()]) == "float64"

@@ -20,16 +20,28 @@ class Mark(NamedTuple):
     as_called: bool  # whether the `jit` still takes the program's inputs by name, and returns its outputs
 
 
+class Dot(NamedTuple):
+    """The mark of `fp8.dot`, whose inputs are `x` and `w`."""
+
+    recipe: str
+    backend: str
+    as_called: bool
+
+
+def leave_dot(recipe: str, backend: str, x: Any, w: Any) -> None:
+    _mark_p.bind(x, w, mark=Dot(recipe, backend, True))
+
+
 def leave(program: Program, backend: str, inputs: Arrays) -> None:
     _mark_p.bind(*[inputs[name] for name in program.inputs], mark=Mark(program, backend, True))
 
 
-def find(jaxpr: Any) -> tuple[Mark, list[Any]] | None:
+def find(jaxpr: Any) -> tuple[Mark | Dot, list[Any]] | None:
     """The mark in the body of a `jit`, and the variables that are the program's inputs."""
     return next(((e.params["mark"], e.invars) for e in jaxpr.eqns if e.primitive is _mark_p), None)
 
 
-def _transformed(*arguments: Any, mark: Mark) -> tuple[list[Any], list[Any]]:
+def _transformed(*arguments: Any, mark: Mark | Dot) -> tuple[list[Any], list[Any]]:
     """The rule for `jvp` and for `vmap`. In both, the arrays come last but one."""
     return _mark_p.bind(*arguments[-2], mark=mark._replace(as_called=False)), []
 

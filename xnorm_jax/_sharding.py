@@ -27,7 +27,7 @@ from xnorm_jax._launch import launch
 def conform(job: Job, inputs: Arrays) -> Arrays:
     """Give the inputs the types that `run` works in. JAX then converts their gradients back."""
     inputs = vary(inputs, like=inputs)
-    mesh = _mesh(inputs)
+    mesh = mesh_of(inputs)
     if not mesh.explicit_axes:
         return inputs
     return _reshard(
@@ -39,12 +39,12 @@ def conform(job: Job, inputs: Arrays) -> Arrays:
 
 def may_split(inputs: Arrays) -> bool:
     """Whether a job on these arrays may yet be split between devices."""
-    mesh = _mesh(inputs)
+    mesh = mesh_of(inputs)
     return bool(mesh.explicit_axes or mesh.auto_axes) or (mesh.empty and jax.device_count() > 1)
 
 
 def run(job: Job, backend: str, inputs: Arrays) -> Arrays:
-    mesh = _mesh(inputs)
+    mesh = mesh_of(inputs)
     if may_split(inputs):
         rows = row_shape(job, shapes_of(inputs))
         job, numbers = numbered(NAMESPACE, job, None, rows, split=True)
@@ -225,7 +225,7 @@ def _axes(spec: Any) -> tuple[str, ...]:
     )
 
 
-def _mesh(inputs: Arrays) -> Any:
+def mesh_of(inputs: Arrays) -> Any:
     meshes = [
         jax.sharding.get_abstract_mesh(),
         *(jax.typeof(array).sharding.mesh for array in inputs.values()),

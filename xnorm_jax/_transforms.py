@@ -9,6 +9,8 @@ sharding      each device runs its shard
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -32,6 +34,11 @@ class Readers(NamedTuple):
 
 
 ANYONE = Readers()
+
+
+def is_in_an_mlp(program: Program) -> bool:
+    """Such a program's arrays are a block's largest, so it pays to write over its gradient."""
+    return not any(step.normalises or step.pairs for step in program.steps)
 
 
 def forward(job: Job, backend: str, readers: Readers, inputs: Arrays) -> Arrays:
@@ -65,29 +72,51 @@ def job_for(program: Program, *, for_backward: bool) -> Job:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _first_order(job: Job, backend: str, readers: Readers, inputs: Arrays) -> Arrays:
-    return for_readers(_batchable(job, backend, inputs), readers)
+    return for_readers(batchable(job, backend, inputs), readers)
+
+
+# One call that `jit` has cached may be differentiated for some inputs here, and for others there. JAX then
+# remembers only the latest tree of residuals, and which of those were inputs, and uses that for both. So
+# neither may depend on which gradients are wanted. Only the residuals' shapes can say so.
 
 
 @jax.tree_util.register_static
-class _Wanted(tuple):  # type: ignore[type-arg]
-    """Each input's name, and its dtype if it needs a gradient. It rides along with the residuals."""
+class Static(tuple):  # type: ignore[type-arg]
+    """Plain values that ride along with the residuals, and are the same whichever gradients are wanted."""
+
+
+def as_shape(flags: Iterable[bool]) -> jax.Array:
+    """An empty residual, with the flags as its axes after the first."""
+    return jnp.zeros((0, *map(int, flags)), bool)
+
+
+def kept_if(needed: bool, array: jax.Array) -> jax.Array:
+    """A residual that only some gradients need. It is never the array itself."""
+    return jnp.copy(array) if needed else jax.lax.slice(array, [0] * array.ndim, [0] * array.ndim)
 
 
 def _first_order_forward(job: Job, backend: str, readers: Readers, primals: Any) -> Any:
     inputs = {name: primal.value for name, primal in primals.items()}
     outputs = _higher_order(job_for(job.program, for_backward=True), backend, inputs)
-    wanted = _Wanted((name, str(p.value.dtype) if p.perturbed else None) for name, p in primals.items())
-    kept = gradients.kept(job.program, [name for name, dtype in wanted if dtype])
-    return for_readers({name: outputs[name] for name in job.names}, readers), (
-        wanted,
-        {name: (inputs | outputs)[name] for name in kept},
+    results = for_readers({name: outputs[name] for name in job.names}, readers)
+    return results, keep(job.program, primals, outputs)
+
+
+def keep(program: Program, primals: Any, outputs: Arrays) -> tuple[Static, jax.Array, Arrays]:
+    """The residuals that `pull_back` takes."""
+    arrays = {name: primal.value for name, primal in primals.items()} | outputs
+    wanted = [name for name, primal in primals.items() if primal.perturbed]
+    always, now, ever = (gradients.kept(program, names) for names in ([], wanted, primals))
+    return (
+        Static((name, str(primal.value.dtype)) for name, primal in primals.items()),
+        as_shape(primal.perturbed for primal in primals.values()),
+        {name: arrays[name] if name in always else kept_if(name in now, arrays[name]) for name in ever},
     )
 
 
-def _first_order_backward(
-    job: Job, backend: str, readers: Readers, residuals: Any, cotangents: Arrays
-) -> tuple[Arrays]:
-    wanted, kept = residuals
+def pull_back(job: Job, backend: str, readers: Readers, residuals: Any, cotangents: Arrays) -> tuple[Arrays]:
+    dtypes, flags, kept = residuals
+    wanted = dict(itertools.compress(dtypes, flags.shape[1:]))
     incoming: Arrays = {}
     for name in job.program.carriers:
         given = [
@@ -95,8 +124,8 @@ def _first_order_backward(
         ]
         incoming |= {name + AGAIN * count: gradient for count, gradient in enumerate(given)}
     found = {}
-    if incoming:
-        backward = gradients.Backward(job, {name: dtype for name, dtype in wanted if dtype}, incoming)
+    if incoming and wanted:
+        backward = gradients.Backward(job, wanted, incoming)
 
         def run(one: Job, inputs: Arrays) -> Arrays:
             return _higher_order(
@@ -104,15 +133,15 @@ def _first_order_backward(
             )
 
         found = backward.gradients(run, NAMESPACE, kept, incoming)
-    return ({name: found.get(name) for name, _ in wanted},)
+    return ({name: found.get(name) for name, _ in dtypes},)
 
 
-_first_order.defvjp(_first_order_forward, _first_order_backward, symbolic_zeros=True)
+_first_order.defvjp(_first_order_forward, pull_back, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _higher_order(job: Job, backend: str, inputs: Arrays) -> Arrays:
-    return _batchable(job, backend, inputs)
+    return batchable(job, backend, inputs)
 
 
 @_higher_order.defjvp
@@ -122,7 +151,7 @@ def _higher_order_jvp(job: Job, backend: str, primals: Any, tangents: Any) -> An
     )[1]
 
 
-def _batchable(job: Job, backend: str, inputs: Arrays) -> Arrays:
+def batchable(job: Job, backend: str, inputs: Arrays) -> Arrays:
     op = jax.custom_batching.custom_vmap(lambda arrays: _sharding.run(job, backend, arrays))
 
     @op.def_vmap
@@ -133,7 +162,7 @@ def _batchable(job: Job, backend: str, inputs: Arrays) -> Arrays:
         arrays, is_mapped = arrays | vary(numbers, like=arrays), is_mapped | dict.fromkeys(numbers, False)
         wider, names = under_vmap(told, is_mapped)
         spread = {n: jnp.broadcast_to(arrays[n], (size, *arrays[n].shape)) for n in names if not is_mapped[n]}
-        return _batchable(wider, backend, {**arrays, **spread}), dict.fromkeys(job.names, True)
+        return batchable(wider, backend, {**arrays, **spread}), dict.fromkeys(job.names, True)
 
     return op(inputs)
 

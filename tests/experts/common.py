@@ -43,11 +43,12 @@ def watched():
 
 
 def assert_close(got, expected):
-    """To a few roundings of each array's largest element."""
+    """To a few roundings of each array's largest element. An fp32 router gets its gradient through bf16."""
     assert got.keys() == expected.keys()
+    narrow = any(a.dtype == torch.bfloat16 for a in got.values())
     for name, a in got.items():
         b = expected[name]
-        tolerance = (2**-5 if a.dtype == torch.bfloat16 else 2**-17) * b.abs().max().item()
+        tolerance = (2**-5 if narrow else 2**-17) * b.abs().max().item()
         torch.testing.assert_close(
             a, b, rtol=0, atol=tolerance, msg=lambda text, name=name: f"{name}: {text}"
         )

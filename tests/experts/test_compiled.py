@@ -92,12 +92,11 @@ def test_unused_rows_reach_nothing(layout):
 
 @pytest.mark.parametrize("patched", [False, pytest.param(True, marks=SWEEP)], ids=["unpatched", "patched"])
 def test_explain_lists_the_ops_in_order(patched):
-    model = tiny("qwen3_moe", torch.bfloat16)
+    block = block_of("qwen3_moe")
     if patched:
-        xnorm_torch.patch(model)
-    report = xnorm_torch.explain(model, torch.tensor([[1, 2, 3]]), use_cache=False)
-    steps = [" ".join(entry.steps) for entry in report.fused]
-    assert steps[-6:] == ["add rms_norm", "route", "dispatch", "swiglu", "combine", "add rms_norm"]
+        xnorm_torch.patch(block)
+    report = xnorm_torch.explain(block, torch.randn(2, 3, WIDTH).bfloat16())
+    assert [entry.steps for entry in report.fused] == [("route",), ("dispatch",), ("swiglu",), ("combine",)]
     assert not report.left
 
 

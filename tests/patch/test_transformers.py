@@ -3,6 +3,7 @@
 import copy
 import importlib
 import itertools
+import pickle
 import sys
 from types import MethodType
 
@@ -292,3 +293,32 @@ def test_rope_from_the_hub_is_left_to_run(calls):
     y, seen = model(tokens()).logits, []
     wrappers[0].forward = MethodType(lambda self, q, k, *tables: seen.append(1) or (q, k), wrappers[0])
     assert not torch.equal(model(tokens()).logits, y) and seen == [1] and len(calls) == 4 + 2
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("gemma3_text", marks=pytest.mark.sweep)])
+def test_generates_with_a_cache_and_trains_with_checkpoints(family):
+    stock = build(family)
+    ours, report = patched_copy(stock)
+    assert report.swapped["model.layers.0.self_attn"] == "rope, joined to q_norm and k_norm"
+    options = {"max_new_tokens": 3, "do_sample": False, "use_cache": True}
+    assert torch.equal(*[model.eval().generate(tokens(), **options) for model in (ours, stock)])
+    ours = pickle.loads(pickle.dumps(ours))
+    ours.gradient_checkpointing_enable()
+    assert_same_step(ours.train(), stock)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports(strict):
+    stock = build("qwen3")
+    program = torch.export.export(patched_copy(stock)[0], (tokens(),), strict=strict)
+    assert_close(program.module()(tokens()).logits, stock(tokens()).logits)
+
+
+@pytest.mark.sweep
+def test_compiles_with_a_graph_break_in_attention():
+    stock = build("qwen3")
+    ours, _ = patched_copy(stock)
+    for layer in ours.model.layers:
+        layer.self_attn.k_proj.forward = torch.compiler.disable(layer.self_attn.k_proj.forward)
+    assert_same_step(torch.compile(ours, backend="aot_eager"), stock)

@@ -2,6 +2,7 @@
 
 arguments   from a call on any pytrees to a function of arrays, with NNX's `state`
 statements  a jaxpr as one flat list, and how to run that again
+casts       one statement for the `fp8.dot`s that share an input
 reader      from statements to the core's neutral graph, by the rules of `primitives` and `complexes`
 writer      one op that the core has found, as a statement
 rewrite     all that for a jaxpr, and for the bodies of its loops and branches

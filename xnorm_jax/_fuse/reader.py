@@ -63,8 +63,11 @@ class Reading:
     def _read(self, statement: Statement) -> None:
         self._work_out(statement)
         marked = _mark.find(statement.params["jaxpr"]) if statement.name == "jit" else None
-        if marked and marked[0].backend != "native":
-            return self._own_op(statement, *marked)
+        mark, variables = marked or (None, [])
+        if isinstance(mark, _mark.Dot):
+            return self._unread(statement, "matmul")
+        if mark and mark.backend != "native":
+            return self._own_op(statement, mark, variables)
         try:
             values = self._translate(statement)
         except Unknown:

@@ -14,6 +14,7 @@ import jax
 from xnorm._recognise import find
 from xnorm._recognise.report import Report
 from xnorm_jax import _mark
+from xnorm_jax._fuse import casts
 from xnorm_jax._fuse.reader import Reading
 from xnorm_jax._fuse.statements import Block, Statement
 from xnorm_jax._fuse.writer import write
@@ -30,7 +31,11 @@ class Rewrite:
     """Layers often share a body, so `done` has the rewrite of each that was seen."""
 
     def __init__(self, jaxpr: Any, backend: str, done: dict[Any, Rewrite] | None = None) -> None:
-        self._jaxpr, self._block, done = jaxpr, Block.of(jaxpr), {} if done is None else done
+        self._jaxpr, self._block, done = (
+            jaxpr,
+            casts.shared(Block.of(jaxpr), backend),
+            {} if done is None else done,
+        )
         self._bodies: list[tuple[int, Rewrite]] = []  # each with its statement's position
 
         def rewrite(position: int, body: Any) -> Rewrite:
@@ -47,7 +52,8 @@ class Rewrite:
 
         reading = Reading(self._block)
         fusions, self._found = find(reading.graph)
-        self._changes: bool = bool(fusions) or any(body._changes for _, body in self._bodies)
+        # The statements with a function are those of dots, and those whose bodies change.
+        self._changes: bool = bool(fusions) or any(statement.function for statement in self._block.statements)
         self.run = write(self._block, reading, fusions, backend).run
 
     @functools.cached_property

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import lax
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import PartitionSpec
 
+from xnorm._program import Arrays, row_shape
 from xnorm._program.program import AGAIN
 from xnorm._recognise.assembly import Fusion
 from xnorm._recognise.graph import Node
 from xnorm._recognise.placement import View
-from xnorm_jax import _call
+from xnorm_jax import _call, _dots
+from xnorm_jax._fuse.casts import Dots
 from xnorm_jax._fuse.reader import Reading
 from xnorm_jax._fuse.statements import Block, Slot, Statement
-from xnorm_jax._transforms import Readers
+from xnorm_jax._transforms import Readers, is_in_an_mlp, job_for
 
 MOST_READERS = 4  # whose gradients the backward kernel adds up itself
 
@@ -28,47 +30,76 @@ def write(block: Block, reading: Reading, fusions: Sequence[Fusion], backend: st
     before: dict[int, list[Statement]] = {}
     replaced = {fusion.outputs["y"].node.position for fusion in fusions}
     for fusion in fusions:
-        before.setdefault(fusion.position, []).append(_op(block, reading, fusion, backend))
+        dots = _dots_of(block, reading, fusion, backend)
+        position = fusion.outputs["y"].node.users[0].position if dots else fusion.position
+        before.setdefault(position, []).append(_op(block, reading, fusion, backend, dots))
+        replaced |= {position} if dots else set()
     statements = []
     for position, statement in enumerate(block.statements):
         statements += before.get(position, []) + [statement] * (position not in replaced)
     return Block(block.inputs, statements, block.outputs).pruned()
 
 
-def _op(block: Block, reading: Reading, fusion: Fusion, backend: str) -> Statement:
+def _op(block: Block, reading: Reading, fusion: Fusion, backend: str, dots: Statement | None) -> Statement:
+    """With `dots`, it also does the work of that statement."""
     y, view = fusion.outputs["y"]
     inputs = [reading.slots[a.node] for a in fusion.inputs.values()]
     copies = [reading.slots[y]] if view.permutes else _share(block, y, reading.slots[y])
     outputs = {"y" + AGAIN * count: slot for count, slot in enumerate(copies)}
-    readers = Readers(len(copies), spare=not view.permutes and _spares_gradient(fusion))
+    # The gradient from a matmul has no other use. If it had, XLA would copy it before it is written over.
+    spare = [user.op for user in y.users] == ["matmul"] and not view.permutes and is_in_an_mlp(fusion.program)
     if "residual_out" in fusion.outputs:
         # Inside `shard_map`, an op's results differ between devices wherever one of its inputs does.
         h = reading.slots[fusion.outputs["residual_out"].node]
         if all(_varying(slot.aval) <= _varying(h.aval) for slot in inputs):
             outputs["residual_out"] = h
 
-    def run(*arrays: Any) -> list[Any]:
-        given = {}
-        for (name, (node, view)), array in zip(fusion.inputs.items(), arrays, strict=True):
-            given[name] = _viewed(
-                getattr(lax, reading.parts[node])(array) if node in reading.parts else array, view
-            )
-        results = _call.run(fusion.program, backend, given, readers)
+    def operands(arrays: Sequence[Any]) -> Arrays:
+        return {
+            name: _viewed(getattr(lax, reading.parts[node])(array) if node in reading.parts else array, view)
+            for (name, (node, view)), array in zip(fusion.inputs.items(), arrays, strict=True)
+        }
+
+    def finished(results: Arrays) -> list[Any]:
         return [
             _typed(_viewed(results[name], fusion.outputs[name.rstrip(AGAIN)].view), slot.aval)
             for name, slot in outputs.items()
+            if name in results
         ]
 
-    return Statement(block.statements[y.position].equations, inputs, [*outputs.values()], run)
+    def run(*arrays: Any) -> list[Any]:
+        return finished(_call.run(fusion.program, backend, operands(arrays), Readers(len(copies), spare)))
+
+    if dots is None:
+        return Statement(block.statements[y.position].equations, inputs, [*outputs.values()], run)
+    function, products = cast(Dots, dots.function), dots.outputs
+
+    def run_with_dots(*given: Any) -> list[Any]:
+        arrays, weights = given[: len(inputs)], given[len(inputs) :]
+        found = _dots.dots_after(fusion.program, *function, operands(arrays), weights)
+        if found is None:
+            x, *others = run(*arrays)
+            return [*function(x, *weights), *others]
+        ys = [_typed(_reshaped(a, s.aval.shape), s.aval) for a, s in zip(found[0], products, strict=True)]
+        return ys + finished(found[1])
+
+    _, *others = outputs.values()
+    return Statement(dots.equations, inputs + dots.inputs[1:], products + others, run_with_dots)
 
 
-def _spares_gradient(fusion: Fusion) -> bool:
-    """An MLP's arrays are a block's largest, and the gradient from its last matmul has no other use.
-
-    Where a gradient has another use, XLA would copy it before it is written over.
-    """
-    steps, users = fusion.program.steps, fusion.outputs["y"].node.users
-    return [user.op for user in users] == ["matmul"] and not any(s.normalises or s.pairs for s in steps)
+def _dots_of(block: Block, reading: Reading, fusion: Fusion, backend: str) -> Statement | None:
+    """The statement of fp8 dots whose cast can be the op's last step, since nothing else reads `y`."""
+    y, view = fusion.outputs["y"]
+    if [user.op for user in y.users] != ["matmul"] or view.permutes:
+        return None
+    reader, slot = block.statements[y.users[0].position], reading.slots[y]
+    job = job_for(fusion.program, for_backward=False)
+    width = row_shape(job, {name: given.view.shape for name, given in fusion.inputs.items()})[-1]
+    if not isinstance(reader.function, Dots) or reader.function.backend != backend or width != y.shape[-1]:
+        return None
+    # Inside `shard_map`, the sum would come to differ between devices wherever a weight does.
+    wider = "residual_out" in fusion.outputs and not _varying(reader.outputs[0].aval) <= _varying(slot.aval)
+    return None if wider or slot in reader.inputs[1:] else reader
 
 
 def _share(block: Block, y: Node, slot: Slot) -> list[Slot]:

@@ -15,9 +15,13 @@ from xnorm._recognise.report import Report
 from xnorm_torch import _call, _op, _survey
 from xnorm_torch._arrays import by_formula
 from xnorm_torch._compiler import internals
+from xnorm_torch._compiler.casts import with_fused_casts
 from xnorm_torch._compiler.dynamic import fix_widths
+from xnorm_torch._compiler.experts import replace_experts
+from xnorm_torch._compiler.joint import with_pass
 from xnorm_torch._compiler.own_ops import is_own_op
 from xnorm_torch._compiler.reader import Reading
+from xnorm_torch._compiler.round_trips import skip_round_trips
 from xnorm_torch._compiler.values import example_of, is_plain
 from xnorm_torch._compiler.writer import Writer
 
@@ -35,16 +39,18 @@ def compile_graph(
 ) -> Callable[..., Any]:
     options = dict(options or {})
     backend = _backend.check_backend(options.pop(OPTION, "auto"))
-    inductor = internals.inductor(mode, options)
+    options, fused = with_fused_casts(module, options), False
     gpu = any(is_plain(value := example_of(statement)) and value.is_cuda for statement in module.graph.nodes)
     gpu |= backend == "triton" and torch.cuda.is_available()  # after a graph break, a piece may have none
     chosen = _backend.choose(backend, gpu=gpu, where="cpu", float64=False, obstacle=_survey.obstacle)
     if chosen != "native":
         for graph in _with_parts(module):
-            reading, found = _find(graph, ["cpu" if chosen == "interpret" else "cuda"])
+            reading, found = _find(graph, ["cpu" if chosen == "interpret" else "cuda"], chosen)
             if found.fusions:
                 Writer(graph, reading, chosen).write(found.fusions)
-    return inductor(module, example_inputs)
+            fused |= bool(found.report.fused)
+        options = with_pass(options, skip_round_trips) if fused else options
+    return internals.inductor(mode, options)(module, example_inputs)
 
 
 def _part_called_by(statement: fx.Node) -> fx.GraphModule | None:
@@ -58,11 +64,15 @@ def _with_parts(module: fx.GraphModule) -> list[fx.GraphModule]:
     return list(dict.fromkeys([module, *(graph for part in parts for graph in _with_parts(part))]))
 
 
-def _find(module: fx.GraphModule, devices: Collection[str]) -> tuple[Reading, Found]:
+def _find(module: fx.GraphModule, devices: Collection[str], backend: str) -> tuple[Reading, Found]:
+    """Experts are replaced at once, and then read as our own ops are."""
     if internals.all_sizes_are_symbols():
         fix_widths(module, devices)
+    left = replace_experts(module, devices, backend)
     reading = Reading(module, devices)
-    return reading, find(reading.graph)
+    found = find(reading.graph)
+    found.report.left += left
+    return reading, found
 
 
 def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
@@ -95,7 +105,7 @@ def _explain_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Cal
 
 
 def _reports(module: fx.GraphModule) -> Iterator[Report]:
-    yield _find(module, ["cpu", "cuda", "meta"])[1].report
+    yield _find(module, ["cpu", "cuda", "meta"], "native")[1].report
     for part in filter(None, map(_part_called_by, module.graph.nodes)):
         yield from _reports(part)
 

@@ -1,0 +1,208 @@
+"""The fp8 products of one input with several weights, and their gradients.
+
+A GPU's fp8 matmul wants the inner axis last in both factors. So each of the three matmuls is `a @ b.T`, and
+each array is cast once for each way that it is multiplied.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.sharding import NamedSharding, PartitionSpec
+
+from xnorm import Quant, Quantized, _ops
+from xnorm._passes import passes
+from xnorm._program import Arrays, Job, Program, row_shape, shapes_of
+from xnorm._recipes import RECIPES
+from xnorm._request import answer
+from xnorm._steps.read import Read
+from xnorm._steps.store import Store
+from xnorm_jax import _call, _launch, _sharding, _transforms
+from xnorm_jax._arrays import by_formula, vary
+from xnorm_jax._functions import quantize
+
+
+class _Setting(NamedTuple):
+    """All but the arrays. The matmuls' input is the `y` of a program, and is only ever written in fp8."""
+
+    recipe: str
+    backend: str
+    program: Program
+    shape: tuple[int, ...]  # of `y`
+
+    @classmethod
+    def of(cls, recipe: str, backend: str, program: Program, inputs: Arrays) -> _Setting:
+        # XLA can split a cast that takes the largest value of each column. The kernels need all the rows.
+        if backend == "auto" and (_sharding.may_split(inputs) or not _has_fp8()):
+            backend = "native"
+        shape = row_shape(_transforms.job_for(program, for_backward=False), shapes_of(inputs))
+        return cls(recipe, _call.choose_backend(backend, program, inputs), program, shape)
+
+    @property
+    def dtype(self) -> str:
+        return self.program.outputs["y"].dtypes[0]
+
+    def ending_in(self, quant: Quant) -> Program:
+        return Program(*self.program.steps[:-1], *_ops._ending(self.dtype, quant, self.shape[-1]))
+
+
+def dots(recipe: str, backend: str, x: Array, weights: Sequence[Array]) -> list[Array]:
+    """`x @ w` for each weight. No array is empty."""
+
+    def run(x: Array, weights: Sequence[Array]) -> list[Array]:
+        setting = _Setting.of(recipe, backend, Program(Read(), Store(str(x.dtype))), {"x": x})
+        return _run(setting, {"x": x}, weights)[0]
+
+    mesh = _sharding.mesh_of(_together({"x": x}, weights))
+    if not mesh.explicit_axes:
+        return run(x, weights)
+    # No type says how an array is split once its leading axes are one, so that is left to XLA.
+    shardings = [NamedSharding(mesh, _result_spec(x, w)) for w in weights]
+    return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(x, weights)
+
+
+def dots_after(
+    program: Program, recipe: str, backend: str, inputs: Arrays, weights: Sequence[Array]
+) -> tuple[list[Array], Arrays] | None:
+    """`y @ w` for each weight, and the program's other results. None if its kernel cannot cast `y`."""
+    setting = _Setting.of(recipe, backend, program, inputs)
+    if (
+        setting.backend == "native"
+        or _sharding.mesh_of(_together(inputs, weights)).explicit_axes
+        or len(passes(setting.ending_in(RECIPES[recipe].both), setting.shape[-1])) > 1
+    ):
+        return None
+    return _run(setting, inputs, weights)
+
+
+def _result_spec(x: Array, w: Array) -> PartitionSpec:
+    """The rows are split as those of `x`, and the columns as those of `w` if that takes other mesh axes."""
+    *rows, _ = jax.typeof(x).sharding.spec
+    _, columns = jax.typeof(w).sharding.spec
+    return PartitionSpec(*rows, None if {*jax.tree.leaves(rows)} & {*jax.tree.leaves(columns)} else columns)
+
+
+def _together(inputs: Arrays, weights: Sequence[Array]) -> Arrays:
+    return inputs | {str(place): w for place, w in enumerate(weights)}
+
+
+def _run(setting: _Setting, inputs: Arrays, weights: Sequence[Array]) -> tuple[list[Array], Arrays]:
+    arrays = _together(inputs, weights)
+    arrays = vary(arrays, like=arrays)
+    inputs = {name: arrays.pop(name) for name in inputs}
+    return _products(setting, inputs, [*arrays.values()])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _products(setting: _Setting, inputs: Arrays, weights: list[Array]) -> tuple[list[Array], Arrays]:
+    outputs, rows, _ = _cast_input(setting, inputs, transposed=False, for_backward=False)
+    return _results(setting, outputs, rows, [_cast_weight(setting, w)[1] for w in weights])
+
+
+def _products_forward(setting: _Setting, primals: Any, weights: Any) -> Any:
+    """See `_transforms` for what the residuals may depend on."""
+    inputs, values = _first_order_only(custom_vjp_primal_tree_values((primals, weights)))
+    trains_input = any(primal.perturbed for primal in primals.values())
+    trains_weight = any(w.perturbed for w in weights)
+    outputs, rows, columns = _cast_input(setting, inputs, transposed=trains_weight, for_backward=True)
+    by_rows, by_columns = zip(*[_cast_weight(setting, w) for w in values], strict=True)
+    return _results(setting, outputs, rows, by_columns), (
+        _transforms.keep(setting.program, primals, outputs),
+        jax.tree.map(functools.partial(_transforms.kept_if, trains_weight), columns or rows),
+        jax.tree.map(functools.partial(_transforms.kept_if, trains_input), by_rows),
+        _transforms.Static(str(w.dtype) for w in values),
+        [_transforms.as_shape([w.perturbed]) for w in weights],
+    )
+
+
+def _products_backward(setting: _Setting, residuals: Any, cotangents: Any) -> Any:
+    (kept, x_columns, weights, dtypes, flags), (dys, incoming) = residuals, cotangents
+    casts, terms, d_weights = RECIPES[setting.recipe], [], []
+    for dy, w, dtype, flag in zip(dys, weights, dtypes, flags, strict=True):
+        d_weight, trains_input, trains_weight = None, w.values.size, flag.shape[1]
+        if not isinstance(dy, SymbolicZero) and (trains_input or trains_weight):
+            quant = casts.both if trains_weight else casts.rows
+            cast = quantize(_first_order_only(dy), quant, backend=setting.backend)
+            if trains_input:
+                terms.append(_matmul(cast[0] if trains_weight else cast, w, setting.dtype))
+            if trains_weight:
+                d_weight = _matmul(x_columns, cast[1], dtype).astype(dtype)
+        d_weights.append(d_weight)
+    if terms:  # XLA adds them in the pass that scales them
+        incoming = incoming | {"y": sum(terms[1:], terms[0]).astype(setting.dtype).reshape(setting.shape)}
+    job = _transforms.job_for(setting.program, for_backward=False)
+    readers = _transforms.Readers(spare=_transforms.is_in_an_mlp(setting.program))
+    return *_transforms.pull_back(job, setting.backend, readers, kept, incoming), d_weights
+
+
+_products.defvjp(_products_forward, _products_backward, symbolic_zeros=True)
+
+
+def _cast_input(
+    setting: _Setting, inputs: Arrays, *, transposed: bool, for_backward: bool
+) -> tuple[Arrays, Quantized, Quantized | None]:
+    """The program's outputs, its `y` in fp8, and the transpose of that if it is asked for."""
+    casts = RECIPES[setting.recipe]
+    program = setting.ending_in(casts.both if transposed else casts.rows)
+    wanted = [name for name in program.outputs if for_backward or name not in program.measured]
+    job = Job(program, tuple((name, program.outputs[name].dtypes[0]) for name in wanted))
+    native = setting.backend == "native"
+    outputs = by_formula(job, inputs) if native else _transforms.batchable(job, setting.backend, inputs)
+    cast = answer(program, outputs)
+    cast = cast[0] if "residual_out" in outputs else cast
+    return (outputs, *cast) if transposed else (outputs, cast, None)
+
+
+def _cast_weight(setting: _Setting, w: Array) -> tuple[Quantized, Quantized]:
+    return quantize(w, RECIPES[setting.recipe].weight, backend=setting.backend)
+
+
+def _results(
+    setting: _Setting, outputs: Arrays, rows: Quantized, weights: Sequence[Quantized]
+) -> tuple[list[Array], Arrays]:
+    ys = [_matmul(rows, w, setting.dtype, fast=True).astype(setting.dtype) for w in weights]
+    others = {name: outputs[name] for name in setting.program.carriers if name != "y"}
+    return [y.reshape(*setting.shape[:-1], y.shape[-1]) for y in ys], others
+
+
+def _matmul(a: Quantized, b: Quantized, dtype: str, *, fast: bool = False) -> Array:
+    """`a @ b.T` in fp32, for a result in `dtype`. With `fast`, a GPU may keep its sums in fewer bits."""
+    left = a.values.reshape(math.prod(a.values.shape[:-1]), a.values.shape[-1])
+    product = functools.partial(lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ())))
+
+    def in_fp8(left: Array, right: Array) -> Array:
+        # The scales are powers of two, so a sum may be rounded before it is scaled. fp16 lacks the range.
+        precision = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
+        written = "bfloat16" if dtype == "bfloat16" else "float32"
+        return product(left, right, precision=precision, preferred_element_type=written).astype("float32")
+
+    def in_fp32(left: Array, right: Array) -> Array:
+        return product(left.astype("float32"), right.astype("float32"))
+
+    if _has_fp8():
+        sums = lax.platform_dependent(left, b.values, cuda=in_fp8, rocm=in_fp8, default=in_fp32)
+    else:
+        sums = in_fp32(left, b.values)
+    return sums * a.scale.reshape(-1, 1) * b.scale.reshape(1, -1)
+
+
+def _has_fp8() -> bool:
+    device = _launch.gpu()
+    return device is not None and "float8_e4m3fn" in device.quant_dtypes
+
+
+@jax.custom_jvp
+def _first_order_only(arrays: Any) -> Any:
+    """A cast has no gradient, so a second derivative would silently lack terms."""
+    return arrays
+
+
+@_first_order_only.defjvp
+def _refuse(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError("fp8.dot has no second derivative")
