@@ -349,7 +349,7 @@ def store_statistic(array, values, at: Lanes, length: tl.constexpr, tiling: tl.c
 
 @triton.jit
 def store_few(pointers, values, mask, tiling: tl.constexpr) -> None:
-    """Bytes or words, from the threads that hold them. `tl.store` would deal them anew, behind two barriers."""
+    """Bytes or words, from the threads that hold them. `tl.store` deals them anew, behind two barriers."""
     values = values.to(pointers.dtype.element_ty)
     if tiling.ptx and tiling.stores_few:
         wide: tl.constexpr = values.dtype.primitive_bitwidth == 32

@@ -12,7 +12,7 @@ class Report:
 
     Attributes:
         swapped: the name of each swapped module, and what it runs now.
-        skipped: the name of each module that was excluded, or that resembles one of ours but was left, and why.
+        skipped: the name of each module that was excluded, or resembles one of ours but was left, and why.
     """
 
     def __init__(self, swapped: dict[str, str], skipped: dict[str, str], undo: Callable[[], None]) -> None:
