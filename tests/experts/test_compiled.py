@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,6 +113,18 @@ def test_one_graph_serves_any_length(patched):
         with jobs() as seen, without_inductor(), torch._dynamo.config.patch(error_on_recompile=True):
             assert_close(block_step(block, call, length), expected)
         assert routing_steps(seen) == ROUTING
+
+
+def test_a_question_about_the_gpu_is_no_change_of_mode(monkeypatch):
+    """On a GPU, transformers asks this before each grouped matmul, and Dynamo keeps the call in its graph."""
+
+    def can_use_grouped_mm(*_):
+        return torch.cuda.get_device_capability(0) >= (8, 0)
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9, minor=0))
+    monkeypatch.setattr("transformers.integrations.moe._can_use_grouped_mm", can_use_grouped_mm)
+    report = xnorm_torch.explain(block_of("qwen3_moe"), torch.randn(2, 3, WIDTH).bfloat16())
+    assert len(report.fused) == 4 and not report.left
 
 
 @SWEEP

@@ -26,7 +26,7 @@ __all__ = ["FakeTensor", "HigherOrderOperator", "TorchDispatchMode", "reset_cuda
 
 OPS = (OpOverload, OpOverloadPacket)
 
-# Statements with no result that change nothing for the ops around them. A cast shows in the dtypes.
+# Statements with no tensors that change nothing for the ops around them. A cast shows in the dtypes.
 HARMLESS = (
     torch.amp.autocast_mode._enter_autocast,
     torch.amp.autocast_mode._exit_autocast,
@@ -34,6 +34,9 @@ HARMLESS = (
     torch._assert,
     torch.ops.aten._assert_scalar.default,
     torch._C._log_api_usage_once,
+    torch.cuda.get_device_capability,
+    torch.cuda.get_device_name,
+    torch.cuda.get_device_properties,
 )
 
 
