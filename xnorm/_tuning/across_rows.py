@@ -25,10 +25,11 @@ SORTED_AT_ONCE = 128  # slots; a program compares each with each
 COUNTS_AT_ONCE = 8192
 
 
-def sort(slots: int) -> Tiling:
+def sort(slots: int, bins: int, device: Device) -> Tiling:
     """One program on each core, at most: every one of them reads the counts of all."""
     rows = power_of_two(max(1, SORTED_AT_ONCE // slots))
-    return Tiling(slots, slots, SORTED_AT_ONCE, rows=rows, persistent=True, per_core=1)
+    warps = max(4, bins // (32 * device.warp))  # a thread has registers for 32 counts
+    return Tiling(slots, slots, SORTED_AT_ONCE, rows=rows, warps=warps, persistent=True, per_core=1)
 
 
 def sort_bins(experts: int) -> tuple[int, int]:
