@@ -95,6 +95,8 @@ def _lowered_by(rule: Rule, function: Function, inputs: Arrays, *, hidden: bool 
 # It sits beneath the rules of `_transforms`, so it is never differentiated or mapped.
 _lowered_by_p = Primitive("xnorm_lowered_by")
 _lowered_by_p.multiple_results = True
+# Otherwise JAX wants a rule to expand high-level primitives in `shown`, such as `frexp`. `lower_fun` does it.
+_lowered_by_p.is_high = lambda *avals, **_: False  # type: ignore[method-assign]
 _lowered_by_p.def_abstract_eval(lambda *avals, types, **_: types)
 _lowered_by_p.def_impl(lambda *arrays, traced, **_: traced(*arrays))
 mlir.register_lowering(
