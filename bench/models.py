@@ -2,13 +2,14 @@
 
     python -m bench.models                       # on a GPU
     python -m bench.models --models llama gpt2   # only these
+    python -m bench.models --small-calls         # only batch 1, where a patch has least to gain
     python -m bench.models --tiny                # toy sizes, to try the script on a CPU
 
 The variants of a model share one set of random bf16 weights and are timed in turns.
 
     Liger               its defaults: norms, activations, rotary embedding, and the loss fused with the head
     Liger, stock loss   the same with fused_linear_cross_entropy=False, which shows what that op adds
-    patched             norms and activations
+    patched             norms, activations, the rope and experts
 """
 
 from __future__ import annotations
@@ -51,8 +52,9 @@ LIGER_OPTIONS = {"Liger": {}, "Liger, stock loss": {"fused_linear_cross_entropy"
 class Model:
     family: str
     sizes: dict[str, Any]
-    batch: tuple[int, int] | None  # of a training step; None to time generation only
+    batch: tuple[int, int] | None  # of a training step; None to time batch 1 only
     has_liger: bool = False
+    generates: bool = True  # or else it is an encoder
 
 
 def _attention(hidden: int, mlp: int, heads: int, kv_heads: int, head_dim: int, vocab: int) -> dict[str, int]:
@@ -73,25 +75,36 @@ def _mamba(hidden: int, heads: int, head_dim: int, state: int, vocab: int) -> di
     return sizes | {"vocab_size": vocab, "n_groups": 1, "chunk_size": 64, "num_hidden_layers": 4}
 
 
+def _experts(count: int, chosen: int, width: int) -> dict[str, int]:
+    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": width}
+
+
 MODELS = {
     "Llama 3 8B": Model("llama", _attention(4096, 14336, 32, 8, 128, 128256), (2, 2048), has_liger=True),
     "Gemma 3 4B": Model("gemma3_text", _attention(2560, 10240, 8, 4, 256, 262208), (2, 2048), has_liger=True),
     "Mamba-2 2.7B": Model("mamba2", _mamba(2560, 80, 64, 128, 50288), (1, 2048)),
     "GPT-2": Model("gpt2", {}, None),
+    "Qwen3-30B-A3B": Model(
+        "qwen3_moe", _attention(2048, 6144, 32, 4, 128, 151936) | _experts(128, 8, 768), None
+    ),
+    "BERT": Model("bert", {}, None, generates=False),
 }
 TINY_MODELS = {
     "Llama": Model("llama", _attention(32, 64, 4, 2, 8, 64), (2, 16), has_liger=True),
     "Gemma 3": Model("gemma3_text", _attention(32, 64, 4, 2, 8, 64), (2, 16), has_liger=True),
     "Mamba-2": Model("mamba2", _mamba(32, 8, 8, 8, 64), (1, 16)),
     "GPT-2": Model("gpt2", {"n_embd": 32, "n_head": 4, "n_layer": 2}, None),
+    "Qwen3-MoE": Model("qwen3_moe", _attention(32, 64, 4, 2, 8, 64) | _experts(4, 2, 16), None),
+    "BERT": Model("bert", _attention(32, 64, 4, 4, 8, 64), None, generates=False),
 }
 
 
 def build(model: Model) -> Variants:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model.family, **model.sizes)
+    auto = transformers.AutoModelForCausalLM if model.generates else transformers.AutoModel
     with torch.device(DEVICE):
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        stock = auto.from_config(config, dtype=torch.bfloat16)
 
     def twin() -> nn.Module:
         return copy.deepcopy(stock, {id(p): p for p in stock.parameters()})
@@ -229,7 +242,19 @@ def generation(variants: Variants, seconds: float, new_tokens: int = 16) -> dict
     prompt = torch.randint(3, 64, (1, 8), device=DEVICE)
     options = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False}
     calls = {name: partial(model.eval().generate, prompt, **options) for name, model in variants.items()}
-    return {name: {"ms/token": ms / new_tokens} for name, ms in time_in_turns(calls, seconds).items()}
+    return beside_stock("ms/token", {n: ms / new_tokens for n, ms in time_in_turns(calls, seconds).items()})
+
+
+@torch.no_grad()
+def encoding(variants: Variants, seconds: float) -> dict[str, Row]:
+    """One short text. An encoder's norms and GELUs are one kernel each, so every swap gives way."""
+    tokens = torch.randint(3, 64, (1, 32), device=DEVICE)
+    calls = {name: partial(model.eval(), tokens) for name, model in variants.items()}
+    return beside_stock("ms/call", time_in_turns(calls, seconds))
+
+
+def beside_stock(column: str, times: dict[str, float]) -> dict[str, Row]:
+    return {name: {column: ms, "× stock": ms / times["stock"]} for name, ms in times.items()}
 
 
 @contextlib.contextmanager
@@ -242,11 +267,11 @@ def survive(what: str) -> Iterator[None]:
         print(f"FAILED: {what}\n{traceback.format_exc()}", flush=True)
 
 
-def measure(title: str, model: Model, seconds: float) -> dict[str, Row]:
+def measure(title: str, model: Model, seconds: float, trains: bool) -> dict[str, Row]:
     variants = build(model)
     rows: dict[str, Row] = {name: {} for name in variants}
-    parts = {"generation": partial(generation, variants, seconds)}
-    if model.batch:
+    parts = {"batch 1": partial(generation if model.generates else encoding, variants, seconds)}
+    if model.batch and trains:
         parts["training"] = partial(training, variants, model.batch, seconds)
     for part, run in parts.items():
         with survive(f"{part} of {title}"):
@@ -266,6 +291,7 @@ def show(title: str, rows: dict[str, Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="toy sizes; needs no GPU")
+    parser.add_argument("--small-calls", action="store_true", help="time no training step")
     families = [model.family for model in MODELS.values()]
     parser.add_argument("--models", nargs="+", choices=families, default=families, help="default: all")
     parser.add_argument("--seconds", type=float, default=3, help="to spend on each comparison (default: 3)")
@@ -285,7 +311,7 @@ def main() -> None:
         if model.family not in args.models:
             continue
         with survive(title):
-            rows = measure(title, model, args.seconds)
+            rows = measure(title, model, args.seconds, trains=not args.small_calls)
             results["models"][title] = {"sizes": model.sizes, "batch": model.batch, "variants": rows}
             show(title, rows)
         args.out.write_text(json.dumps(results, indent=2))

@@ -132,6 +132,9 @@ LEFT = {
     "slots first": {"add": lambda slots: slots.view(CHOSEN, -1, WIDTH).sum(0)},
     "a mean": {"add": lambda slots: slots.mean(1)},
     "the order is returned": {"more": lambda order: [order]},
+    "a second gather, with another divisor": {
+        "gather": lambda x, order: x[order // CHOSEN] + x[:3].cos()[order // (2 * CHOSEN)]
+    },
     "detached weights": {"add": lambda slots: slots.detach().sum(1)},
     "a write to the rows": {"weigh": lambda y, weights, order: with_a_write(y + 0, weights.detach(), order)},
     "no gradient for the weights": {"weigh": without_grad},

@@ -53,7 +53,7 @@ def step(model, length=6):
     }
 
 
-def experts(activation=None, implementation="grouped_mm", hidden=HIDDEN, **layout):
+def experts(activation=None, implementation="grouped_mm", hidden=HIDDEN, loop=None, **layout):
     """With expert parallelism switched on, so that ids may be past the last expert."""
 
     @use_experts_implementation(**layout)
@@ -69,7 +69,7 @@ def experts(activation=None, implementation="grouped_mm", hidden=HIDDEN, **layou
                     setattr(self, f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, after)))
 
         def forward(self, hidden_states, top_k_index, top_k_weights):
-            return one_by_one(self, hidden_states, top_k_index, top_k_weights)
+            return (loop or one_by_one)(self, hidden_states, top_k_index, top_k_weights)
 
         def _apply_post_expert_norm(self, y, ids):
             return self.act_fn(y) * (ids[:, None] + 1)

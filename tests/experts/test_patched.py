@@ -4,6 +4,8 @@ import copy
 import io
 import subprocess
 import sys
+from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
@@ -85,6 +87,51 @@ def test_a_gate_that_changes_runs_as_it_is():
     assert_close(experts_step(module), experts_step(module, lambda *given: one_by_one(module, *given)))
 
 
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_a_gate_that_one_module_overrides(patch_first):
+    first = experts()
+    modules = nn.ModuleList([first, copy.deepcopy(first)])
+    if patch_first:
+        xnorm_torch.patch(modules)
+    first.limit, first._apply_gate = 0.5, MethodType(limited, first)
+    if not patch_first:
+        assert "limit 0.5" in xnorm_torch.patch(modules).swapped["0"]
+    for first.limit in (0.5, 0.25):
+        with torch.no_grad():
+            torch.testing.assert_close(first(*routed()), one_by_one(first, *routed()))
+
+
+def limited(module, both):
+    gate, up = both.chunk(2, -1)
+    return module.act_fn(gate.clamp(max=module.limit)) * up.clamp(-module.limit, module.limit)
+
+
+def test_ids_and_weights_may_have_more_axes_and_no_tokens():
+    module, (x, ids, weights) = experts(has_bias=True), routed()
+    xnorm_torch.patch(module, backend="interpret")
+    assert torch.equal(module(x, ids[None], weights[..., None]), module(x, ids, weights))
+    module(x[:0], ids[:0], weights[:0]).square().sum().backward()
+    assert not any(parameter.grad.any() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("patch_first", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_lora_on_the_experts_weights(patch_first):
+    peft, results = pytest.importorskip("peft"), []
+    for patched in (True, False):
+        model = tiny("mixtral")
+        if patched and patch_first:
+            xnorm_torch.patch(model, backend="interpret", **ONLY_EXPERTS)
+        names = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=names, init_lora_weights=False)
+        model = peft.get_peft_model(model, config).requires_grad_()
+        if patched and not patch_first:
+            xnorm_torch.patch(model, backend="interpret", include=["*.experts.*"])
+        with watched() as seen:
+            results.append(step(model))
+        assert steps_of(seen).count("route") == patched
+    assert_close(*results)
+
+
 def test_only_the_chosen_module_changes_and_only_until_another_implementation_is_set():
     model = tiny("mixtral", num_hidden_layers=2)
     before = model.config._experts_implementation
@@ -114,6 +161,56 @@ def test_eager_experts_keep_the_calls_that_grouped_mm_cannot_take(hidden, dtype,
         got, expected = module.to(dtype)(*routed(dtype)), one_by_one(module, *routed(dtype))
     assert steps_of(seen).count("route") == ours
     torch.testing.assert_close(got, expected)
+
+
+def in_fp32(module, x, ids, weights):
+    """As the loop of OpenAI's privacy filter, which is why that model defaults to it."""
+    total = 0
+    for expert in range(module.num_experts):
+        hidden = module._apply_gate(x.float() @ module.gate_up_proj[expert].float().T)
+        total += hidden @ module.down_proj[expert].float().T * (weights * (ids == expert)).sum(1, True)
+    return total.to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [
+        (in_fp32, "wider dtype"),
+        (lambda *given: 2 * one_by_one(*given), "other outputs"),
+        (lambda m, x, ids, weights: one_by_one(m, x, ids, weights.detach()), "other gradients"),
+        (lambda m, *given: nn.functional.dropout(one_by_one(m, *given), 0.5, m.training), "other outputs"),
+    ],
+    ids=["fp32", "scaled", "detached", "dropout"],
+)
+def test_a_loop_that_computes_something_else_is_left(loop, words):
+    module = experts(implementation="eager", loop=loop).eval()
+    state, report = torch.get_rng_state(), xnorm_torch.patch(module)
+    assert not report.swapped and words in report.skipped[""]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 2), (torch.float32, 7)])
+def test_batched_experts_keep_the_calls_of_decoding(dtype, tokens):
+    module = experts(implementation="batched_mm").to("cuda", dtype)
+    x, ids, weights = (a[:tokens].detach() for a in routed(dtype, "cuda"))
+    expected = module(x, ids := ids % module.num_experts, weights)
+    xnorm_torch.patch(module)
+    with watched() as seen:
+        assert torch.equal(module(x, ids, weights), expected)
+    assert not seen
+
+
+def test_a_replaced_forward_and_too_many_experts_are_left():
+    replaced, wrapped, many = experts(), experts(), experts()
+    replaced.forward, wrapped.forward = MethodType(one_by_one, replaced), mock.Mock(wraps=wrapped.forward)
+    many.num_experts = 5000
+    report = xnorm_torch.patch(nn.ModuleList([replaced, wrapped, many]))
+    assert [*report.swapped] == ["1"]
+    assert report.skipped == {
+        "0": "its forward was replaced on the instance",
+        "2": "has more than 4096 experts",
+    }
 
 
 def test_other_kernels_are_left():

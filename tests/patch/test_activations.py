@@ -16,6 +16,7 @@ from xnorm_torch._patch.install import installed_swap
 from .common import Block, Llama, assert_close, assert_same_function, patched_copy
 from .test_callers import Given
 from .test_recognition import gelu_new
+from .test_tracers import needs_torchscript
 
 
 def gpt_oss(m, x):
@@ -192,6 +193,28 @@ def test_one_or_two_of_pytorchs_kernels_take_the_small_calls_on_a_gpu(make, leas
         assert (swap.gives_way(small[1:]), swap.gives_way(large)) == (least > 0, False)
         patch(module, backend="triton")
         assert not installed_swap(module).gives_way(small[1:])
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}], ids=str)
+def test_layer_norm_that_gives_way_is_pytorchs(options, calls):
+    stock, x = nn.LayerNorm((3, 16), **options), torch.randn(2, 3, 16)
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    ours, _ = patched_copy(stock)
+    ours.eps = stock.eps = 0.5
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        assert torch.equal(ours(x), stock(x)) and torch.equal(ours(input=x), stock(x))
+        with mock.patch.object(nn.LayerNorm, "forward", lambda self, x: -x):
+            assert torch.equal(ours(x), -x)
+    assert not calls
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_no_call_gives_way_in_a_trace():
+    (ours, _), x = patched_copy(nn.LayerNorm(16)), torch.randn(3, 16)
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        assert_close(torch.jit.trace(ours, x)(x), F.layer_norm(x, (16,)))
 
 
 def test_swaps_from_the_first_release_give_way_too():

@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import itertools
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 from xnorm_torch import patch
@@ -290,6 +293,39 @@ def test_function_that_is_replaced_later_is_called(monkeypatch, programs):
         monkeypatch.setattr(HERE, "both", function)
         assert_same_function(ours, stock, *tokens())
     assert programs == ["rms_norm"] * 4
+
+
+@pytest.mark.parametrize(
+    "helper", [neighbours, torch.sin, functools.partial(torch.cos)], ids=["rope", "op", "impure"]
+)
+def test_helper_of_the_function_that_is_replaced_later_is_called(helper, monkeypatch, programs):
+    (ours, _), inputs = patched_copy(Turning()), heads()
+    ours(*inputs)
+    with monkeypatch.context() as later:
+        later.setattr(HERE, "halves", helper)
+        assert_same_function(ours, Turning(), *inputs)
+        assert bool(patch(Turning()).swapped) == (helper is neighbours)
+    assert_same_function(ours, Turning(), *inputs)
+    assert len(programs) == 2 + (helper is neighbours)
+
+
+def test_first_calls_in_many_threads_leave_no_mode_behind(monkeypatch):
+    monkeypatch.setattr(HERE, "turn", lambda x, cos, sin: plain(x, cos, sin))
+    ours, _ = patched_copy(Turning())
+    calls = [heads(*sizes) for sizes in itertools.product((1, 2, 3), repeat=2)]
+    with ThreadPoolExecutor(len(calls)) as threads:
+        for y, inputs in zip(threads.map(lambda inputs: ours(*inputs), calls), calls, strict=True):
+            assert_close(y, plain(*inputs))
+    assert not is_in_torch_dispatch_mode()
+
+
+def test_subclass_on_top_keeps_the_rope(programs):
+    """As `fully_shard` makes."""
+    stock = Attention()
+    ours, _ = patched_copy(stock)
+    ours.__class__ = type("Sharded", (type(ours),), {})
+    assert_same_function(ours, stock, *tokens())
+    assert programs == ["rms_norm rope"] * 2
 
 
 class Kept(Attention):

@@ -422,3 +422,25 @@ def test_needs_no_transformers():
         "assert xnorm_torch.patch(torch.nn.LayerNorm(8)).swapped"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class WithAMethod(Llama):
+    def normalise(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+
+    def forward(self, x):
+        return self.weight * self.normalise(x)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("index", [0, 1])
+def test_method_that_one_instance_overrides_is_called(index, patch_first, calls):
+    stock = nn.Sequential(WithAMethod(), WithAMethod())
+    ours = copy.deepcopy(stock)
+    if patch_first:
+        patch(ours)
+    ours[index].normalise = stock[index].normalise = torch.sin
+    if not patch_first:
+        patch(ours)
+    assert_same_function(ours, stock, torch.randn(3, 16))
+    assert len(calls) == 1

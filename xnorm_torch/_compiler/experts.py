@@ -34,7 +34,8 @@ def replace_experts(module: fx.GraphModule, devices: Collection[str], backend: s
     statements = [*module.graph.nodes]
     if not (sorts := [*filter(is_a_sort, statements)]):
         return []
-    terms, found, left = Terms(statements), [], []
+    terms, left = Terms(statements), []
+    found: list[Experts] = []
     for sort in sorts:
         try:
             found += filter(None, [experts_at(sort, terms, devices)])

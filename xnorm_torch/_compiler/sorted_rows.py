@@ -119,7 +119,7 @@ class _Search:
         combines = [found for term in made.values() if (found := self._combined(term))]
         if not self._in_range and not all(self._hides_unused_rows(one.statement) for one in dispatches):
             raise Miss("sorts rows as experts do, but may use the rows of ids that are out of range")
-        unneeded = self._between([one.statement for one in (*dispatches, *combines)], combines)
+        unneeded = self._between(dispatches, combines)
         self._check_modes(max([*offsets, *unneeded], key=self._terms.positions.__getitem__))
 
         idle = [
@@ -226,7 +226,7 @@ class _Search:
         divides = tokens.op == "floor_divide" or (tokens.op == "div" and tokens["rounding_mode"])
         if not divides or not self._is_order(tokens["self"]) or not (chosen := _number(tokens["other"])):
             return None
-        if (product((x.shape[0], chosen)),) != self._order.shape:
+        if (product((x.shape[0], chosen)),) != self._order.shape or self._chosen not in (0, chosen):
             return None
         self._chosen = chosen
         # With a view of its own, it gets a gradient of its own from the op that made `x`.
@@ -296,7 +296,7 @@ class _Search:
         if not _are_rows(example_of(last)) or not (self._in_range or self._has_no_unused_rows(y)):
             return None
         assert y.source is not None
-        return Combine(last, y.source, weights and weights.source)
+        return Combine(last, y.source, None if weights is None else weights.source)
 
     def _factors(self, term: Term, shape: tuple[Any, ...]) -> tuple[Term, Term | None]:
         """If it is a product of rows and a weight for each."""
@@ -347,8 +347,9 @@ class _Search:
         if forward_mode or not self._is_one_mode(self._sort, last):
             raise Miss("sorts rows as experts do, but changes a mode on the way")
 
-    def _between(self, results: list[fx.Node], combines: list[Combine]) -> set[fx.Node]:
+    def _between(self, dispatches: list[Dispatch], combines: list[Combine]) -> set[fx.Node]:
         """The statements from the sort's order to the results. Nothing else may use them."""
+        results = {one.statement for one in dispatches} | {one.statement for one in combines}
         found: set[fx.Node] = set()
         waiting = [one for one in (self._sort, *self._sort.users) if self._is_order(self._terms.made_by(one))]
         while waiting:
@@ -363,7 +364,7 @@ class _Search:
                         "sorts rows as experts do, but uses their order for more than to put them back"
                     )
                 waiting += [user for user in self._readers(statement) if not _reads_sizes(user)]
-        if any(operand in found - {*results} for combine in combines for operand in combine[1:]):
+        if any(operand in found - results for combine in combines for operand in combine[1:]):
             raise Miss("sorts rows as experts do, but uses their order for more than to put them back")
         return found
 

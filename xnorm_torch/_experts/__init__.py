@@ -10,6 +10,8 @@ Those import transformers, so they are imported only once a module has shown tha
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -35,10 +37,39 @@ def gate_alone(module: nn.Module) -> nn.Module:
     def forward(self: Any, x: Tensor) -> Tensor:
         return self._apply_gate(x) if self.has_gate else self.act_fn(x)
 
-    view = object.__new__(type(type(module).__name__, (type(module),), {"forward": forward}))
+    view: nn.Module = object.__new__(type(type(module).__name__, (type(module),), {"forward": forward}))
     vars(view).update(vars(module), _parameters={})
     vars(view).pop("forward", None)
+    for name, value in vars(view).items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            vars(view)[name] = MethodType(value.__func__, view)
     return view
+
+
+def loop_in_use(module: nn.Module) -> Callable[..., Tensor] | None:
+    """The forward that its class was written with, if it runs that and no shared implementation."""
+    from xnorm_torch._experts import choice
+
+    return choice.loop_in_use(module)
+
+
+def weight_shapes(module: Any, experts: int, width: int) -> dict[str, tuple[int, ...]]:
+    """For a module with its layout, in which every row has this width."""
+    from xnorm_torch._experts.forward import first_projection
+
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, outputs in ((first_projection(module), width * (1 + module.has_gate)), ("down_proj", width)):
+        shapes[name] = (experts, width, outputs) if module.is_transposed else (experts, outputs, width)
+        if module.has_bias:
+            shapes[f"{name}_bias"] = (experts, outputs)
+    return shapes
+
+
+def natively(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """What our implementation computes, in PyTorch's ops."""
+    from xnorm_torch._experts.forward import run_experts
+
+    return run_experts(module, x, ids, weights, "native", None)
 
 
 def select(module: nn.Module, backend: str, gate: Gate | None = None) -> str | None:

@@ -6,17 +6,19 @@ writes. So the module gets a stand-in for it, and the real one is never changed.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from xnorm._steps.route import MOST_EXPERTS
 from xnorm_torch._experts import internals
 from xnorm_torch._experts.forward import ALIGNMENT, Gate, first_projection, run_experts
 
 NAME = "xnorm"
 GROUPED = ("grouped_mm", "auto", NAME)
-REPLACED = (*GROUPED, "batched_mm", "eager", None)
+REPLACED = (*GROUPED, "batched_mm", *internals.LOOPS)
 
 
 class Choice:
@@ -45,24 +47,31 @@ class Choice:
         return Choice, (self.shared, self.owner, self.replaced, self.backend, self.gate)
 
 
+def _shared_config(module: Any) -> Any:
+    return module.config.shared if isinstance(module.config, Choice) else module.config
+
+
+def loop_in_use(module: nn.Module) -> Callable[..., Tensor] | None:
+    owner, name = internals.dispatching_class(module), getattr(_shared_config(module), internals.SETTING)
+    return internals.implementation(owner, name) if name in internals.LOOPS else None
+
+
 def select(module: Any, backend: str, gate: Gate | None) -> str | None:
     owner = internals.dispatching_class(module)
     if owner is None:
         return "takes no experts implementation from transformers"
     if internals.table_of(owner) is not internals.TABLE:
         return "has experts implementations of its own, as quantised experts do"
-    present = module.config
-    shared = present.shared if isinstance(present, Choice) else present
+    if module.num_experts > MOST_EXPERTS:
+        return f"has more than {MOST_EXPERTS} experts"
+    present, shared = module.config, _shared_config(module)
     name = getattr(shared, internals.SETTING)
     if name not in REPLACED:
         return f'runs the experts implementation "{name}", which has kernels of its own'
-    if isinstance(present, Choice) and (present.replaced, present.backend, present.gate) == (
-        name,
-        backend,
-        gate,
-    ):
+    wanted = name, backend, gate
+    if isinstance(present, Choice) and (present.replaced, present.backend, present.gate) == wanted:
         return "already patched"
-    module.config = Choice(shared, owner, name, backend, gate)
+    module.config = Choice(shared, owner, *wanted)
     return None
 
 
@@ -86,5 +95,16 @@ def _gives_way(choice: Choice, module: Any, x: Tensor, ids: Tensor) -> bool:
     if choice.replaced in GROUPED:
         return choice.replaced == "auto" and internals.prefers_batches(module, x, ids)
     weights = getattr(module, first_projection(module)), module.down_proj
+    # People choose `batched_mm` to decode. It launches little, and never waits, so a CUDA graph can hold it.
+    decodes = choice.replaced == "batched_mm" and choice.backend == "auto" and x.is_cuda
+    if decodes and (ids.numel() <= module.num_experts or _grouped_mm_waits(weights[0])):
+        return True
     aligned = all(size * w.element_size() % ALIGNMENT == 0 for w in weights for size in w.shape[1:])
     return not aligned or weights[0].dtype == torch.float64 or torch.is_autocast_enabled(x.device.type)
+
+
+def _grouped_mm_waits(weight: Tensor) -> bool:
+    """PyTorch has a kernel for bf16 on Hopper and Blackwell. Elsewhere it reads the offsets on the host."""
+    if weight.dtype != torch.bfloat16 or torch.version.hip:
+        return True
+    return torch.cuda.get_device_capability(weight.device)[0] not in (9, 10)

@@ -28,6 +28,8 @@ class Gate(Protocol):
 def run_experts(
     module: Any, x: Tensor, ids: Tensor, weights: Tensor, backend: str, gate: Gate | None
 ) -> Tensor:
+    if ids.ndim != 2 or weights.ndim != 2:  # transformers flattens both
+        ids, weights = ids.reshape(-1, ids.shape[-1]), weights.reshape(-1, ids.shape[-1])
     routing = route(ids, module.num_experts, backend=backend)
     offsets = routing.offsets
     h = _project(module, first_projection(module), dispatch(x, routing, backend=backend), offsets)

@@ -15,6 +15,7 @@ from transformers.integrations import moe
 
 TABLE = moe.ALL_EXPERTS_FUNCTIONS
 SETTING = "_experts_implementation"  # of a module's `config`
+LOOPS = ("eager", None)  # with these, a module runs the forward that its class was written with
 
 # Its rows past the last offset are not initialised, going forward or backward. It reads none of them.
 grouped_linear = moe._grouped_linear
@@ -35,7 +36,7 @@ def table_of(cls: type[nn.Module]) -> Any:
 
 
 def implementation(cls: Any, name: str | None) -> Callable[..., Tensor]:
-    return cls.forward.__wrapped__ if name in ("eager", None) else TABLE[name]
+    return cls.forward.__wrapped__ if name in LOOPS else TABLE[name]
 
 
 def prefers_batches(module: nn.Module, x: Tensor, ids: Tensor) -> bool:

@@ -17,14 +17,14 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from . import pending
-from .functions import Copier, global_names, is_pure, own_code
+from .functions import Binding, Copier, global_names, is_pure, own_code
 from .install import installed_swap, patched_class
 from .internals import hub_function
 from .rope_calls import rope_for
 from .ropes import Resembles, applies_a_rope
 from .swaps import MANY, Swap
 from .trial import in_a_new_thread
-from .unpatched import unpatched_class
+from .unpatched import ORIGINAL, unpatched_class
 from .uses import ROPE, is_only_called, use_of
 
 Names = tuple[str, ...]
@@ -42,7 +42,7 @@ class CallerSwap(Swap):
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_compiling():  # a compiler joins these steps by itself
             return NotImplemented
-        cls = unpatched_class(module)
+        cls = getattr(type(module), ORIGINAL)  # FSDP may have put a subclass on top of ours
         copier = _copier(cls, cls.forward, self.ropes, self.norms, self.helpers)
         forward = copier and _with_our_ropes(copier, self.ropes, module, self.backend)
         return forward(module, *args, **kwargs) if forward else NotImplemented
@@ -91,7 +91,8 @@ def _ropes_in(function: FunctionType, module: nn.Module | None) -> Names:
     ropes = []
     for name in global_names(function):
         called = hub_function(function.__globals__.get(name), module)
-        verdict = is_pure(called) and applies_a_rope(called)
+        reached: list[Binding] = []
+        verdict = is_pure(called, reached) and applies_a_rope(called, *[one.value for one in reached])
         if isinstance(verdict, str):
             raise Resembles(f"calls {name}, which {verdict}")
         if verdict:

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import get_overridable_functions
@@ -44,10 +44,19 @@ def own_code(decorated: Any) -> FunctionType | None:
     return None if writes else function
 
 
-def is_pure(function: Any, callers: tuple[Any, ...] = ()) -> bool:
+class Binding(NamedTuple):
+    """What a name stood for, among a file's globals."""
+
+    scope: dict[str, Any]
+    name: str
+    value: Any
+
+
+def is_pure(function: Any, reached: list[Binding], callers: tuple[Any, ...] = ()) -> bool:
     """Whether it can reach only its arguments, PyTorch's ops on tensors, and other such functions.
 
     So it is safe to call on trial, and safe to leave uncalled, and a trace sees all that it depends on.
+    It adds the globals that it has looked at to `reached`. The answer holds until one of them is replaced.
     """
     if not isinstance(function, FunctionType) or function.__closure__ or function in callers:
         return False
@@ -63,10 +72,11 @@ def is_pure(function: Any, callers: tuple[Any, ...] = ()) -> bool:
         if reads_attribute and (name == "is_cuda" or (previous, name) == ("device", "type")):
             return False
         if value is not None or instruction.opname == "LOAD_GLOBAL":
-            scope = vars(builtins) | function.__globals__ if value is None else vars(value)
-            value = scope.get(name)
+            scope = function.__globals__ if value is None else vars(value)
+            reached.append(Binding(scope, name, scope.get(name)))
+            value = scope.get(name, vars(builtins).get(name) if value is None else None)
             if not isinstance(value, ModuleType):
-                if not (_is_harmless(value) or is_pure(value, (*callers, function))):
+                if not (_is_harmless(value) or is_pure(value, reached, (*callers, function))):
                     return False
                 value = None
         previous = name

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
-from torch.jit import is_tracing
 
 from .dtypes import renew_out_dtypes
 from .internals import ACCELERATE_FORWARD
@@ -67,15 +67,6 @@ def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 @functools.cache
 def patched_class(cls: Any) -> Any:
-    def run(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        swap = getattr(self, _SWAP)
-        # A TorchScript trace is meant to run without Python.
-        if swap is not None and not is_tracing() and not (args and swap.gives_way(args[0])):
-            y = swap.call(self, args, kwargs)
-            if y is not NotImplemented:
-                return y
-        return cls.forward(self, *args, **kwargs)
-
     def __setstate__(self: nn.Module, state: Any) -> None:
         cls.__setstate__(self, state)
         renew_out_dtypes(installed_swap(self), self)
@@ -88,7 +79,7 @@ def patched_class(cls: Any) -> Any:
 
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     members = {
-        "forward": _disguised(run, cls.forward),
+        "forward": _disguised(_forward(cls), cls.forward),
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
         "__jit_ignored_attributes__": [*getattr(cls, "__jit_ignored_attributes__", ()), _SWAP],
@@ -99,16 +90,33 @@ def patched_class(cls: Any) -> Any:
     return patched
 
 
-def _disguised(_xnorm_run: Callable[..., Any], original: Any) -> Callable[..., Any]:
-    """A forward that calls `_xnorm_run`, and has the source and the scope of `original` for whoever looks.
+def _forward(_xnorm_class: Any) -> Any:
+    """It will run among the original's globals. So it uses none, and its own names must hide none."""
+    _xnorm_is_tracing, _xnorm_layer_norm = torch.jit.is_tracing, torch.layer_norm
+    is_stock = getattr(nn.LayerNorm.forward, "__globals__", None) is vars(nn.modules.normalization)
+    _xnorm_stock = nn.LayerNorm.forward if is_stock else None  # some libraries replace it
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        swap, original = self._xnorm_swap, _xnorm_class.forward
+        if swap is not None and args and swap.gives_way(args[0]):
+            if original is _xnorm_stock and not (kwargs or args[1:]):
+                # The same op by a shorter path, which wins back some of the time that it took to ask.
+                return _xnorm_layer_norm(args[0], self.normalized_shape, self.weight, self.bias, self.eps)
+        elif swap is not None and not _xnorm_is_tracing():  # such a trace is meant to run without Python
+            y = swap.call(self, args, kwargs)
+            if y is not NotImplemented:
+                return y
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
+def _disguised(forward: Any, original: Any) -> Callable[..., Any]:
+    """A copy of `forward` that has the source and the scope of `original`, for whoever looks.
 
     `torch.jit.script` reads the source of the function that is wrapped, but looks its names up in the
     wrapper's scope. A `__prepare_scriptable__` would put unpatched modules into the user's model for good.
     """
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return _xnorm_run(self, args, kwargs)
-
     scope = getattr(original, "__globals__", {})
     with contextlib.suppress(TypeError, ValueError):  # not a function, or one with an unbound variable
         if enclosed := inspect.getclosurevars(original).nonlocals:

@@ -15,6 +15,9 @@ __all__ = ["TorchDispatchMode"]  # the only way to see the ATen ops that a funct
 # this attribute. Unless it is rebound, a model loaded with a `device_map` would never see a swap.
 ACCELERATE_FORWARD = "_old_forward"
 
+# `torch.jit.is_tracing`, less two calls in Python. They show in a small call. Dynamo cannot trace this one.
+is_tracing = torch._C._is_tracing
+
 # What `torch.export` and `make_fx` pass in place of plain tensors. They have no public names.
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 

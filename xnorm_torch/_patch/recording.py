@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +20,8 @@ from .tracer import Branches, Size, Unexplained, UnknownOp, spelling_of
 
 _FACTS = {"dtype", "ndim", "dim", "device", "is_floating_point"}
 _VIEWS = ("view", "unsqueeze", "slice", "alias")
+# A dispatch mode sets global flags, and then puts back what it found. Two that overlap would leave them set.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class _Complex(NamedTuple):
@@ -42,7 +45,7 @@ class Recording:
             self._values[tensor] = self._parts(node, tensor.shape) if tensor.is_complex() else node
 
     def run(self, function: Callable[[], Any]) -> Any:
-        with self._modes[0], self._modes[1]:
+        with _ONE_AT_A_TIME, self._modes[0], self._modes[1]:
             return function()
 
     def node(self, tensor: Any) -> Node:

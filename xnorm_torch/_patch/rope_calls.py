@@ -13,7 +13,7 @@ from xnorm._recent import Recent
 from xnorm_torch._arrays import PLAIN_TENSORS
 from xnorm_torch._order import memory_order
 
-from .functions import is_constant, is_pure
+from .functions import Binding, is_constant, is_pure
 from .fused import DTYPES
 from .pending import Pending, settled
 from .ropes import Kind, Plan, alone, examine, filled
@@ -30,9 +30,18 @@ class Rope:
 
     def __init__(self, function: Callable[..., Any], backend: str) -> None:
         self._function, self._backend = function, backend
-        self._by_sizes, self._by_kind = Recent(), Recent()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        reached: list[Binding] = []
+        self._is_pure = is_pure(self._function, reached)
+        self._by_sizes, self._by_kind, self._reached = Recent(), Recent(), reached
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for scope, name, value in self._reached:
+            if scope.get(name) is not value:  # as when a library replaces `rotate_half`
+                self._start_afresh()
+                break
         values, tensors, key = (*args, *kwargs.values()), [], [*kwargs]  # type: ignore[var-annotated]
         try:
             _gather(values, tensors, key)
@@ -76,7 +85,7 @@ class Rope:
 
     def _examine(self, form: tuple[Any, ...], keywords: tuple[str, ...]) -> Plan | None:
         try:
-            return examine(self._function, form, keywords) if is_pure(self._function) else None
+            return examine(self._function, form, keywords) if self._is_pure else None
         except (Unexplained, Rejected):
             return None
 

@@ -216,8 +216,11 @@ def _table(source: int, node: Node, places: np.ndarray) -> Table:
 
 
 @functools.lru_cache(256)
-def applies_a_rope(function: Callable[..., Any]) -> bool | str:
-    """Whether it does, when called in a usual way. If it only resembles a rope, why it is none."""
+def applies_a_rope(function: Callable[..., Any], *reached: Any) -> bool | str:
+    """Whether it does, when called in a usual way. If it only resembles a rope, why it is none.
+
+    The globals that it has `reached` are part of the cache's key.
+    """
     parameters = inspect.signature(function).parameters.values()
     count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
     verdict: bool | str = False

@@ -10,7 +10,7 @@ import copy
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -27,9 +27,10 @@ from .unpatched import unpatched_class
 class Scene:
     """What a stand-in hands out in place of tensors and projections, and its notes."""
 
-    substitutes: Mapping[str, Tensor | Callable[..., Tensor]]
+    substitutes: Mapping[str, Any]
     training: bool
     settings: dict[Path, Any]
+    methods: set[Path] = field(default_factory=set)  # those that came from a class
     lent: list[tuple[Any, Any]] = field(default_factory=list)
 
     def check_unchanged(self) -> None:
@@ -62,6 +63,8 @@ class _StandIn:
                 return scene.training
             member = inspect.getattr_static(cls, name, None)
             if hasattr(member, "__get__") and (name == "forward" or name not in vars(real)):
+                if inspect.isfunction(member) and name != "forward":
+                    scene.methods.add((*path, name))
                 return member.__get__(self, cls)  # type: ignore[union-attr]
         if not hasattr(real, name):
             scene.settings[*path, name] = None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from xnorm._program.checks import MAX_WIDTH
 from xnorm._steps.activations import Activating
@@ -26,7 +26,7 @@ from xnorm_torch._order import inverse, memory_order
 
 from .first_swaps import Glu, Norm  # pickles look for the two here
 from .fused import DTYPES, Fused
-from .internals import TRACING_TENSORS, is_observed
+from .internals import TRACING_TENSORS, is_observed, is_tracing
 
 Path = tuple[str, ...]
 
@@ -64,15 +64,19 @@ def _resolve(root: Any, path: Path) -> Any:
 
 @dataclass(frozen=True)
 class Guard:
-    """The settings that a forward read when it was traced, and the children that it called."""
+    """The settings that a forward read when it was traced, and the children and methods that it called."""
 
     settings: tuple[tuple[Path, Any], ...] = ()
     children: tuple[Path, ...] = ()
+    methods: tuple[Path, ...] = ()  # of a class, which an instance may override
 
     def is_current(self, module: nn.Module) -> bool:
         for path, expected in self.settings:
             value = _resolve(module, path)
             if value is not expected and (isinstance(value, Tensor) or value != expected):
+                return False
+        for path in self.methods:  # noqa: SIM110  (a generator costs more than the check)
+            if path[-1] in _resolve(module, path[:-1]).__dict__:
                 return False
         return True
 
@@ -115,13 +119,16 @@ class Swap:
         raise NotImplementedError
 
     def gives_way(self, x: Any) -> bool:
-        """Whether a call takes the time of its launches, and the original's are the quicker."""
+        """Whether a call takes the time of its launches, and the original's are the quicker.
+
+        Such a call is slower than before by what this takes. Other tracers pass no plain tensor.
+        """
         return (
             self.kernels < MANY
             and type(x) is Tensor
             and x.is_cuda
             and self.backend == "auto"
-            and not is_compiling()
+            and not (is_dynamo_compiling() or is_tracing())
             and x.numel() * self.growth < _WORTH_A_LAUNCH
         )
 

@@ -93,6 +93,7 @@ class Subject:
 
     module: nn.Module
     settings: dict[Path, Any] = field(default_factory=dict)
+    methods: set[Path] = field(default_factory=set)
     ops: set[str] = field(default_factory=set)
     gate: str | None = None  # the argument that was tried as a norm's gate
 
@@ -153,7 +154,7 @@ class Trial:
 
     def run(self, substitutes: Mapping[str, Any], *args: Tensor, **kwargs: Tensor) -> Tensor:
         c = self.conditions
-        scene = Scene(substitutes, c.training, self.subject.settings)
+        scene = Scene(substitutes, c.training, self.subject.settings, self.subject.methods)
         self.tracer.protect(*args, *kwargs.values(), *filter(torch.is_tensor, substitutes.values()))
         torch.set_autocast_enabled("cuda", c.autocast)  # only the flag, which needs no GPU
         python_state, numpy_state = random.getstate(), np.random.get_state()

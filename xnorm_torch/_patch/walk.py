@@ -15,7 +15,7 @@ from xnorm_torch import _experts
 
 from . import reasons
 from .callers import recognise_caller
-from .experts import ExpertsSwap
+from .experts import ExpertsSwap, why_left
 from .glus import projection_width, recognise_glu
 from .install import has_foreign_forward, install, installed_swap, uninstall
 from .internals import full_shape
@@ -153,7 +153,9 @@ def _settle_activations(outcomes: dict[nn.Module, Outcome]) -> None:
                 outcomes[child] = None
     for module, outcome in outcomes.items():
         parts = [name for name, c in module.named_children() if isinstance(outcomes[c], ActivationSwap)]
-        if parts and isinstance(outcome, str) and sum(map(_has_state, module.children())) < 3:
+        if not parts or not isinstance(outcome, str) or _experts.is_experts(module):
+            continue
+        if sum(map(_has_state, module.children())) < 3:
             outcomes[module] = reasons.for_wrapper(module, parts)  # an MLP with no gate has no more to swap
 
 
@@ -194,7 +196,9 @@ def _examine(module: nn.Module, swapped_parts: list[str], backend: str, known: _
     ).outcome
 
 
-def _examine_experts(module: nn.Module, backend: str, known: _Known) -> ExpertsSwap:
+def _examine_experts(module: nn.Module, backend: str, known: _Known) -> ExpertsSwap | str:
+    if reason := why_left(module):
+        return reason
     verdict = _verdict(_experts.gate_alone(module), {}, backend, known.setdefault(type(module), []))
     gate = verdict.outcome if isinstance(verdict.outcome, Swap) else None
     return ExpertsSwap(
@@ -225,7 +229,7 @@ def _judge(module: nn.Module, projections: dict[str, int], backend: str) -> _Ver
 
     owners = [path[:-1] for path in subject.settings if path[-1] == "__class__"]
     children = tuple(path for path in owners if issubclass(subject.settings[*path, "__class__"], nn.Module))
-    guard = Guard(tuple(subject.settings.items()), children)
+    guard = Guard(tuple(subject.settings.items()), children, tuple(sorted(subject.methods)))
     if isinstance(outcome, Swap):
         return _Verdict(replace(outcome, guard=guard), guard)
     return _Verdict(outcome, guard)
