@@ -82,7 +82,7 @@ def shares(keywords_of: Builder) -> Callable[[Any], Builder]:
 
 def gather(op: Op, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Arrays, list[Any]]:
     """A call's arrays by name, buffers included, and a key for the rest of it. Every call runs this."""
-    arrays = {}
+    arrays: Arrays = {}
     key: list[Any] = [op, len(arguments)]
     for name, value in zip(op.positional, arguments):  # noqa: B905  (too many or too few is the builder's error)
         if name not in op.arrays:

@@ -156,7 +156,8 @@ def _cast_input(
     outputs = by_formula(job, inputs) if native else _transforms.batchable(job, setting.backend, inputs)
     cast = answer(program, outputs)
     cast = cast[0] if "residual_out" in outputs else cast
-    return (outputs, *cast) if transposed else (outputs, cast, None)
+    rows, columns = cast if transposed else (cast, None)
+    return outputs, rows, columns
 
 
 def _cast_weight(setting: _Setting, w: Array) -> tuple[Quantized, Quantized]:

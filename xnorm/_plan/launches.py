@@ -166,8 +166,8 @@ def _blocks(p: _Planner) -> None:
         ]
         p.launch("maxima", tiling, reads, maxima)
         joining, scales = _tuning.join_maxima(width), ["scale_out", "scale_transposed"]
-        more = {"more_strips": -(-width // joining.rows), "joins": (tiling.rows, tiling.chunk)}
-        p.launch("scales", joining, maxima, scales, across=1, **more)
+        for_columns, tile = -(-width // joining.rows), (tiling.rows, tiling.chunk)
+        p.launch("scales", joining, maxima, scales, across=1, more_strips=for_columns, joins=tile)
         reads += scales
     tiling = replace(tiling, reverse=bool(p.launches))
     p.launch("blocks", tiling, reads, [name for name in p.outputs if name not in reads])

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from xnorm_jax import _dots, _mark
 from xnorm_jax._fuse.statements import Block, Slot, Statement
 
 
-class Dots(NamedTuple):
+@dataclass(frozen=True)
+class Dots:
     """The function of such a statement. It takes the input, and then each weight."""
 
     recipe: str

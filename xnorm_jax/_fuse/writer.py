@@ -76,7 +76,7 @@ def _op(block: Block, reading: Reading, fusion: Fusion, backend: str, dots: Stat
 
     def run_with_dots(*given: Any) -> list[Any]:
         arrays, weights = given[: len(inputs)], given[len(inputs) :]
-        found = _dots.dots_after(fusion.program, *function, operands(arrays), weights)
+        found = _dots.dots_after(fusion.program, function.recipe, function.backend, operands(arrays), weights)
         if found is None:
             x, *others = run(*arrays)
             return [*function(x, *weights), *others]
@@ -94,7 +94,8 @@ def _dots_of(block: Block, reading: Reading, fusion: Fusion, backend: str) -> St
         return None
     reader, slot = block.statements[y.users[0].position], reading.slots[y]
     job = job_for(fusion.program, for_backward=False)
-    width = row_shape(job, {name: given.view.shape for name, given in fusion.inputs.items()})[-1]
+    shapes: dict[str, Any] = {name: given.view.shape for name, given in fusion.inputs.items()}
+    width = row_shape(job, shapes)[-1]
     if not isinstance(reader.function, Dots) or reader.function.backend != backend or width != y.shape[-1]:
         return None
     # Inside `shard_map`, the sum would come to differ between devices wherever a weight does.

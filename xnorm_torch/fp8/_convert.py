@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -76,10 +75,10 @@ def convert(
     return Report(swapped, skipped, undo)
 
 
-def _restore(layer: Any, options: Options) -> None:
+def _restore(layer: nn.Module, options: Options) -> None:
     vars(layer)[OPTIONS] = options
     if options is None and type(layer) is Fp8Linear:
-        layer.__class__ = nn.Linear
+        layer.__class__ = nn.Linear  # type: ignore[assignment]
         del vars(layer)[OPTIONS]
 
 
