@@ -1,13 +1,18 @@
 """`route`, `dispatch` and `combine`, against loops over the slots."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from torch.utils.checkpoint import checkpoint
 
 import xnorm_jax
 import xnorm_torch
+from tests.compiler.common import INTERPRET, jobs, rms, steps_of, without_inductor
+from tests.fuse import common as fusing
 from tests.harness import (
     BACKENDS,
     FRONTENDS,
@@ -248,7 +253,68 @@ def test_vmap_gives_each_batch_its_own_routing(frontend, backend):
     torch.testing.assert_close(got, with_gradients(plain_layer, x, ids, weights))
 
 
+@sweep
 @on_kernels
+def test_vmap_over_only_some_of_the_arrays(backend):
+    batched = layer_inputs(backend, 3)
+    for axes in itertools.permutations((0, None, 1)):
+        given = [a[0] if axis is None else a.movedim(0, axis) for a, axis in zip(batched, axes, strict=True)]
+        got, want = (torch.vmap(f, axes) for f in (layer(xnorm_torch, backend), plain_layer))
+        torch.testing.assert_close(with_gradients(got, *given), with_gradients(want, *given))
+
+
+@on_kernels
+@pytest.mark.parametrize("trained", [0, 2], ids=["x", "weights"])
+def test_one_gradient_alone_under_checkpointing_and_autocast(trained, backend):
+    given = [a if n == trained else a.detach() for n, a in enumerate(layer_inputs(backend))]
+    with torch.autocast(device_of(backend)):
+        y = checkpoint(layer(xnorm_torch, backend), *given, use_reentrant=False)
+    torch.testing.assert_close(
+        *[(a, torch.autograd.grad(a.sum(), given[trained])) for a in (y, plain_layer(*given))]
+    )
+
+
+@pytest.mark.parametrize("tracer", ["fx", "trace", pytest.param("export", marks=sweep)])
+def test_a_traced_layer_serves_any_number_of_tokens(tracer):
+    function, example = layer(xnorm_torch, "auto"), layer_inputs("native")
+    traced = torch.jit.trace(function, example) if tracer == "trace" else torch.fx.symbolic_trace(function)
+    if tracer == "export":
+        shapes = [{0: torch.export.Dim("tokens")}] * 3
+        traced = torch.export.export(traced, example, dynamic_shapes=shapes).module()
+    inputs = layer_inputs("native", tokens=11)
+    torch.testing.assert_close(with_gradients(traced, *inputs), with_gradients(plain_layer, *inputs))
+
+
+def between_norms(module, norm):
+    """The norms are the user's own code, for a compiler to find."""
+    return lambda x, ids, weights: norm(layer(module, "interpret")(norm(x), ids, weights) + x)
+
+
+def test_the_compile_backend_passes_the_ops_through():
+    function, inputs = between_norms(xnorm_torch, rms), layer_inputs("interpret")
+    torch.compiler.reset()
+    with without_inductor(), jobs() as seen:
+        got = with_gradients(torch.compile(function, fullgraph=True, **INTERPRET), *inputs)
+    torch.testing.assert_close(got, with_gradients(function, *inputs))
+    assert sorted(steps_of(seen)) == ["add rms_norm", "combine", "combine", "dispatch", "rms_norm", "route"]
+
+
+def test_fuse_passes_the_ops_through():
+    x, ids, weights = (jnp.asarray(a.detach().numpy()) for a in layer_inputs("interpret"))
+    whole = between_norms(xnorm_jax, lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5))
+
+    def function(x, weights):
+        return whole(x, ids, weights)
+
+    fused = xnorm_jax.fuse(function, backend="interpret")
+    assert (fusing.count_ops(function, x, weights), fusing.count_ops(fused, x, weights)) == (3, 5)
+    got, want = (
+        xnorm_torch.from_jax(jax.jit(fusing.with_gradients(f))(x, weights)) for f in (fused, function)
+    )
+    torch.testing.assert_close(got, want)
+
+
+@every_backend
 def test_one_compiled_graph_serves_any_number_of_tokens(backend):
     torch.compiler.reset()
     compiled = torch.compile(layer(xnorm_torch, backend), backend="aot_eager", fullgraph=True, dynamic=True)
@@ -282,6 +348,23 @@ def test_tokens_that_are_split_over_a_mesh_get_one_routing(axis_type):
         got = jax.jit(jax.grad(lambda *a: jnp.sin(layer(xnorm_jax, "interpret")(*a)).sum(), (0, 2)))(*arrays)
     got = tuple(torch.tensor(a.tolist()) for a in got)
     torch.testing.assert_close(got, with_gradients(plain_layer, x, ids, weights)[1:])
+
+
+@pytest.mark.parametrize("backend", ["interpret", pytest.param("native", marks=sweep)])
+def test_shard_map_splits_the_tokens_and_the_experts_with_no_gather(backend):
+    def shard(x, ids, weights):
+        routing = xnorm_jax.route(ids - 2 * jax.lax.axis_index("experts"), 2, backend=backend)
+        rows = xnorm_jax.dispatch(x, routing, backend=backend)
+        return jax.lax.psum(xnorm_jax.combine(rows * rows, routing, weights, backend=backend), "experts")
+
+    inputs, tokens = layer_inputs(backend, tokens=8), PartitionSpec("data")
+    mesh = jax.make_mesh((2, 2), ("data", "experts"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
+    arrays = [jax.device_put(a.detach().numpy(), NamedSharding(mesh, tokens)) for a in inputs]
+    mapped = jax.shard_map(shard, mesh=mesh, in_specs=tokens, out_specs=tokens)
+    step = jax.jit(jax.grad(lambda *a: jnp.sin(mapped(*a)).sum(), (0, 2))).lower(*arrays).compile()
+    got = tuple(torch.tensor(a.tolist()) for a in step(*arrays))
+    torch.testing.assert_close(got, with_gradients(plain_layer, *inputs)[1:])
+    assert "all-gather" not in step.as_text()
 
 
 @on_kernels

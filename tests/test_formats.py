@@ -2,15 +2,21 @@
 
 import dataclasses
 import pickle
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import torch
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from packaging.version import Version
 
 import xnorm_jax
 import xnorm_torch
 from tests import number_formats
+from tests.compiler.common import INTERPRET, jobs, rms
+from tests.fp8.test_compile import QUICK
+from tests.fuse.common import count_ops
 from tests.harness import (
     BACKENDS,
     FRONTENDS,
@@ -113,7 +119,9 @@ def test_the_bits_are_torchao_s(name, dtype, backend):
     nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     x = wild(*((2048, 4096) if backend == "triton" else (32, 256)), backend=backend, dtype=dtype)
     overall = x.abs().max().float() / (448 * 6) if "global" in name else None
-    got = xnorm_torch.quantize(x, Quant(name[:5], scale=overall), backend=backend)
+    # From 0.18 on, torchao multiplies by a reciprocal with no global scale too, and so rounds ties otherwise.
+    as_global = name == "nvfp4" and Version(pytest.importorskip("torchao").__version__).release >= (0, 18)
+    got = xnorm_torch.quantize(x, Quant(name[:5], scale=1.0 if as_global else overall), backend=backend)
     if name.startswith("mx"):
         element = torch.float8_e4m3fn if name == "mxfp8" else torch.float4_e2m1fn_x2
         scale, values = mx.to_mx(x.cpu(), element, 32, mx.ScaleCalculationMode.RCEIL)
@@ -139,9 +147,16 @@ def test_zeros_tiny_values_nan_and_infinity(dtype, scales, frontend, backend):
     assert back[3, 0] == (-448 * 6 if dtype == "nvfp4" else -np.inf)
 
 
-@both_frontends
-@every_quant
-def test_dequantize_gives_back_what_the_format_can_hold(quant, frontend):
+@pytest.mark.parametrize(
+    ("name", "frontend"),
+    [
+        pytest.param(name, frontend, marks=[] if frontend == "torch" or name == "mxfp4-swizzled" else sweep)
+        for name in QUANTS
+        for frontend in FRONTENDS
+    ],
+)
+def test_dequantize_gives_back_what_the_format_can_hold(name, frontend):
+    quant = QUANTS[name]
     x = (
         2.0 ** randn(2, 67, 96, backend="native").clamp(0, 1).round()
         * randn(2, 67, 96, backend="native").sign()
@@ -265,6 +280,88 @@ def test_one_compiled_graph_serves_any_number_of_rows(backend):
             assert_quantised(compiled(x), x, QUANTS["groups-both"])
 
 
+@pytest.mark.parametrize(
+    ("name", "axis_type"),
+    [
+        pytest.param(name, kind, marks=[] if (name, kind) == ("groups-both", AxisType.Explicit) else sweep)
+        for name in QUANTS
+        for kind in (AxisType.Auto, AxisType.Explicit)
+    ],
+)
+def test_a_mesh_gathers_only_for_what_ties_rows(name, axis_type):
+    x, quant = wild(2, 6, 64, backend="interpret", dtype=torch.float32), QUANTS[name]
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+    split = jax.device_put(x.numpy(), NamedSharding(mesh, PartitionSpec(None, "a", "b")))
+    with jax.set_mesh(mesh):
+        cast = jax.jit(lambda x: xnorm_jax.quantize(x, quant, backend="interpret")).lower(split).compile()
+        assert_quantised(cast(split), x, quant)
+    assert ("all-gather" in cast.as_text()) == (name not in ("mxfp8", "nvfp4"))
+
+
+@pytest.mark.parametrize("name", ["nvfp4-global-swizzled-both", "groups-both", "tiles"])
+def test_jax_exports_a_cast_for_any_number_of_rows(name):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 32"), "float32")
+    exported = jax.export.export(jax.jit(lambda x: xnorm_jax.quantize(x, QUANTS[name])))(rows)
+    x = wild(35, 32, backend="native", dtype=torch.float32)
+    assert_quantised(exported.call(x.numpy()), x, QUANTS[name])
+
+
+SOME_IN_THE_SWEEP = [name if name == "groups-both" else pytest.param(name, marks=sweep) for name in QUANTS]
+
+
+@pytest.mark.parametrize("name", SOME_IN_THE_SWEEP)
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=sweep)])
+def test_the_compile_backend_joins_a_cast_to_the_op_before_it(dynamic, name):
+    quant, interpret = QUANTS[name], {"backend": "interpret"}
+
+    def function(x, ids):
+        routing = xnorm_torch.route(ids, 3, **interpret)
+        made = rms(x).flatten(0, 1), xnorm_torch.dispatch(x[0], routing, **interpret)
+        return [xnorm_torch.quantize(y, quant, **interpret) for y in made]
+
+    inputs = wild(2, 9, 64, backend="interpret").float(), torch.arange(27).view(9, 3) % 4
+    for a, axis in zip(inputs, (1, 0), strict=True) if dynamic else ():
+        torch._dynamo.mark_dynamic(a, axis)
+    torch.compiler.reset()
+    with QUICK, jobs() as seen:
+        got = torch.compile(function, fullgraph=True, **INTERPRET)(*inputs)
+    for a, b in zip(*map(jax.tree.leaves, (got, function(*inputs))), strict=True):
+        assert same_bits(a, b) and a.stride() == b.stride()
+    ties_rows = quant.transposed or name == "tiles"  # then `dispatch` stores its rows first
+    assert len(seen) == (5 if name in ("static-both", "nvfp4-global-swizzled-both") else 3 + ties_rows)
+
+
+@pytest.mark.parametrize("name", SOME_IN_THE_SWEEP)
+def test_fuse_passes_a_cast_through(name):
+    def function(x):
+        y = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+        return y, xnorm_jax.quantize(y, QUANTS[name], backend="interpret")
+
+    fused, x = (
+        xnorm_jax.fuse(function, backend="interpret"),
+        wild(2, 9, 64, backend="interpret").float().numpy(),
+    )
+    y, got = jax.jit(fused)(jax.numpy.asarray(x))
+    assert_quantised(got, torch.tensor(np.asarray(y)), QUANTS[name])
+    assert count_ops(fused, x) == 2
+
+
+def test_fx_records_a_cast_and_its_way_back():
+    def there_and_back(x):
+        quant = QUANTS["nvfp4"]
+        return xnorm_torch.dequantize(xnorm_torch.quantize(x, quant), quant, torch.float32)
+
+    x = wild(3, 32, backend="native")
+    assert torch.equal(torch.fx.symbolic_trace(there_and_back)(x), there_and_back(x))
+
+
+def test_a_quant_pickled_before_there_were_formats_has_their_defaults():
+    old = pickle.loads((Path(__file__).parent / "stored" / "Quant.pkl").read_bytes())
+    new, x = Quant("int8", group_size=8, clamp=(-1.5, 1.5), power_of_two=True), randn(3, 16, backend="native")
+    assert "transposed" not in vars(old) and repr(old) == repr(dataclasses.replace(old)) == repr(new)
+    assert torch.equal(*(xnorm_torch.dequantize(xnorm_torch.quantize(x, q), q, x.dtype) for q in (old, new)))
+
+
 def test_a_recipe_keeps_small_gradients():
     x, quant = torch.full((1, 128), 2.0**-36), RECIPES["rowwise"].rows
     assert torch.equal(xnorm_torch.dequantize(xnorm_torch.quantize(x, quant), quant, x.dtype), x)
@@ -296,3 +393,11 @@ def test_dequantize_refuses_another_quant_s_result():
         xnorm_torch.dequantize(q, Quant("mxfp8"), torch.float32)
     with pytest.raises(ValueError, match=r"q\.scale must have shape \(2, 4\)"):
         xnorm_torch.dequantize(q, Quant("nvfp4"), torch.float32)
+    q = xnorm_torch.quantize(torch.ones(2, 64), Quant("int8"))
+    with pytest.raises(ValueError, match=r"q\.scale must have one element"):
+        xnorm_torch.dequantize(q, Quant("int8", scale=0.5), torch.float32)
+
+
+def test_a_tile_s_sides_are_integers():
+    with pytest.raises(TypeError, match="group_size must be an integer"):
+        Quant(FP8, group_size=(8, 8.0))

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._pytree import tree_leaves
 
 import xnorm_torch
 from tests.ops import OPS, WIDTH, bind
@@ -111,6 +112,25 @@ def dtensor_steps(mesh):
     assert not compare(glu, mesh, [Shard(2), Shard(2), Shard(0)], [x, z, w])
 
 
+def dtensor_across_rows(mesh):
+    """Whatever ties rows together gathers them, and so has one process's results."""
+    (x, z, _), ids = inputs(), torch.arange(6).view(3, 2) % 4 - 1
+    for backend, axis in itertools.product(("interpret", "native"), range(2)):
+
+        def experts(x, weights, backend=backend):
+            given = distribute_tensor(ids, mesh, [Shard(0)]) if isinstance(x, DTensor) else ids
+            routing = xnorm_torch.route(given, 2, backend=backend)
+            rows = xnorm_torch.dispatch(x, routing, backend=backend)
+            return xnorm_torch.combine(rows * rows, routing, weights, backend=backend)
+
+        assert compare(experts, mesh, [Shard(axis), Shard(0)], [x[:, 0].clone(), z[:, 0, :2].clone()])
+        for quant in (Quant("nvfp4"), Quant("mxfp8", swizzle=True), Quant("int8", transposed=True)):
+            split = distribute_tensor(x, mesh, [Shard(2 * axis)])
+            got, want = (tree_leaves(xnorm_torch.quantize(a, quant, backend=backend)) for a in (split, x))
+            for a, b in zip(got, want, strict=True):
+                assert a is b is None or torch.equal(a.float().full_tensor(), b.float())
+
+
 def fsdp(mesh):
     x = inputs()[0]
     norm = xnorm_torch.LayerNormGated(WIDTH, backend="interpret")
@@ -133,6 +153,7 @@ def worker(rank, store):
         mesh = init_device_mesh("cpu", (2,))
         dtensor_layouts(mesh)
         dtensor_steps(mesh)
+        dtensor_across_rows(mesh)
         fsdp(mesh)
     finally:
         dist.destroy_process_group()

@@ -35,11 +35,13 @@ def dequantise(xp: Namespace, framework: Framework, q: Quantized, quant: Quant, 
     values = _unpacked(xp, q.values) if stored == "uint8" else xp.cast(q.values, "float32")
     scale = xp.cast(q.scale, "float32")
     if quant.scale is not None and name not in BLOCK_FORMATS:
+        if math.prod(scale_shape) != 1:
+            raise ValueError(f"q.scale must have one element for this quant, got shape {scale_shape}")
         return xp.cast(values * scale.reshape(()), dtype)
 
     *leading, width = values.shape
     rows, columns = (1, BLOCK_FORMATS[name]) if name in BLOCK_FORMATS else group_of(quant)
-    count, length = math.prod(leading), -(-width // columns) if columns else 1
+    count, length = math.prod(leading), (width + columns - 1) // columns if columns else 1
     expected = (*leading, length)
     if rows > 1 or quant.swizzle:
         expected = Blocks(rows, columns or 1, swizzled=bool(quant.swizzle)).shape((count,), width)

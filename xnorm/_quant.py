@@ -120,7 +120,8 @@ def group_of(quant: Quant) -> tuple[int, int | None]:
 def _check_groups(quant: Quant) -> None:
     size, sizes = quant.group_size, [2**n for n in range(LARGEST_BLOCK.bit_length())]
     if isinstance(size, (tuple, list)):
-        if len(size) != 2 or size[0] != size[1] or size[0] not in sizes or not isinstance(size[0], int):
+        sides = [_values.integer_or_none("quant.group_size", side) for side in size]
+        if len(sides) != 2 or sides[0] != sides[1] or sides[0] not in sizes:
             raise ValueError(
                 "quant.group_size must be a square tile, whose side is a power of two "
                 f"up to {LARGEST_BLOCK}, got {size!r}"

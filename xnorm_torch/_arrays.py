@@ -61,6 +61,11 @@ def _full(like: torch.Tensor, number: float) -> torch.Tensor:
     return torch.full((), number, dtype=DTYPES[NUMBERS[str(number_dtype(number))]], device=like.device)
 
 
+def _take(array: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+    """Unlike `take_along_dim`, this leaves the number of rows symbolic."""
+    return array.gather(-2, numbers.long().expand(*numbers.shape[:-1], array.shape[-1]))
+
+
 def _tally(values: torch.Tensor, count: int) -> torch.Tensor:
     """Unlike `bincount`, this does not wait for the device."""
     zeros = values.new_zeros((*values.shape[:-1], count))
@@ -79,7 +84,7 @@ NAMESPACE = formula.Namespace(
     divide=lambda a, b: a / (b if isinstance(b, torch.Tensor) else _full(a, b)),
     signbit=torch.signbit,
     e8m0=lambda byte: torch.where(byte < 255, torch.exp2(byte - 127.0), math.nan).to(torch.float8_e8m0fnu),
-    take=lambda a, numbers: torch.take_along_dim(a, numbers.long(), -2),
+    take=_take,
     order=lambda a: torch.argsort(a, dim=-1, stable=True).int(),
     tally=_tally,
     count=lambda like, shape: torch.arange(math.prod(shape), dtype=torch.int32, device=like.device).view(

@@ -9,13 +9,13 @@ import torch
 
 from xnorm import Quant, Quantized, _dequantise, _ops
 from xnorm._backend import check_backend
-from xnorm._options import unpack_dropout
+from xnorm._options import unpack_dropout, unpack_routing
 from xnorm._program import Arrays
 from xnorm._request import Builder, Op, answer
 from xnorm_torch import _script
 from xnorm_torch._arrays import NAMESPACE, TORCH
 from xnorm_torch._call import call
-from xnorm_torch._tracers import Traced, record
+from xnorm_torch._tracers import Traced, record, stop_at_proxies
 
 
 def _unpack_dropout(name: str, dropout: Any, arrays: Arrays) -> float:
@@ -31,12 +31,19 @@ def _unpack_dropout(name: str, dropout: Any, arrays: Arrays) -> float:
     return p
 
 
+def _unpack_routing(name: str, routing: Any, arrays: Arrays) -> None:
+    """Under `torch.fx`, one proxy stands for the whole of it."""
+    if not isinstance(routing, tuple):
+        stop_at_proxies({name: routing})
+    unpack_routing(name, routing, arrays)
+
+
 BUFFERS = {"out": "y", "scale_out": "scale_out"}
 ADD_BUFFERS = {"out": "y", "residual_out": "residual_out", "scale_out": "scale_out"}
 
 
 def _function(build: Builder, buffers: Mapping[str, str] = BUFFERS) -> Callable[..., Any]:
-    op = Op(build, buffers, Dropout=_unpack_dropout)
+    op = Op(build, buffers, Dropout=_unpack_dropout, Routing=_unpack_routing)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         try:
@@ -70,6 +77,10 @@ combine = _function(_ops.combine, {})
 
 def dequantize(q: Quantized, quant: Quant, dtype: Any, *, backend: str = "auto") -> torch.Tensor:
     check_backend(backend)
+    try:
+        stop_at_proxies({"q": q.values if isinstance(q, Quantized) else q})
+    except Traced as traced:
+        return record(dequantize, (q, quant, dtype), {}, traced)
     return _dequantise.dequantise(NAMESPACE, TORCH, q, quant, dtype)
 
 

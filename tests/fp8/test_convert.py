@@ -132,6 +132,7 @@ def losses_of_the_example(*arguments):
     return [run[0] for run in losses.values()], [run[-20:].mean() for run in losses.values()]
 
 
+@pytest.mark.sweep
 def test_the_example_takes_two_steps(tmp_path):
     first, last = losses_of_the_example("--steps", "2", "--batch", "1", "--plot", f"{tmp_path}/losses.png")
     assert max(last) < min(first) and max(last) < 1.02 * min(last)

@@ -72,11 +72,12 @@ class Scaling(Quantising, Measuring):
             amax = xp.amax(amax.reshape(groups.shape[:-1]).mT).mT[..., None]
 
         values, scale = self.scaled(xp, groups, amax, *[a if a is None else a[..., None] for a in operands])
-        values, scale = values.reshape(h.shape), scale[..., 0, :, 0] if rows > 1 else scale[..., 0]
-        if self.block is not None:
-            values = values[..., : shape[-2], : shape[-1] + shape[-1] % self.packing]
         if self.packing == 2:
             values = values[..., 0::2] + 16 * values[..., 1::2]
+        values = values.reshape((*h.shape[:-1], values.shape[-2] * values.shape[-1]))
+        scale = scale[..., 0, :, 0] if rows > 1 else scale[..., 0]
+        if self.block is not None:
+            values = values[..., : shape[-2], : (shape[-1] + self.packing - 1) // self.packing]
         scale = swizzle(xp, scale) if swizzled else scale
         return values, scale if self.scale_dtype != "float8_e8m0fnu" else xp.e8m0(scale)
 
