@@ -1,10 +1,12 @@
 """A case's plans, forward and backward, with no framework and no memory behind them."""
 
 import math
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from xnorm import _ops, _plan, _program, _request
 from xnorm._dtypes import ITEMSIZE, number_dtype
+from xnorm._options import Routing
 from xnorm._passes import passes
 from xnorm._plan import Layout
 from xnorm._program import checks, gradients
@@ -20,6 +22,32 @@ DEVICES = {
     "gfx942": Device("hip", "gfx942", 304, 64 * 1024),
 }
 LAYOUTS = checks.Framework(lambda a: checks.Facts(a.shape, a.dtype, None), lambda dtype: None)
+
+
+@dataclass
+class Call:
+    """It stands for a case, for the ops and options that the matrix lacks."""
+
+    op: str
+    arrays: dict  # each one's shape and dtype, by its keyword. A routing's are those of its places
+    options: dict = field(default_factory=dict)
+
+    frozen = ()
+
+    @property
+    def dtypes(self):
+        return {name: dtype for name, (_, dtype) in self.arrays.items()}
+
+    @property
+    def width(self):
+        return self.shape(next(iter(self.arrays)))[-1]
+
+    def shape(self, name):
+        return self.arrays[name][0]
+
+    def keywords(self, given):
+        routing = {"routing": Routing(None, None, given["routing"])} if "routing" in given else {}
+        return given | routing | self.options
 
 
 def planned(case, device):
@@ -38,13 +66,15 @@ def planned(case, device):
 
     found = []
     for part in passes(program, case.width):
-        forward, names = (
-            _program.forward_job(part, for_backward=True),
-            [n for n in inputs if n in part.inputs],
-        )
+        forward, names = _program.forward_job(part, for_backward=True), [*part.inputs]
         found.append(sized(forward, names))
         outputs = _plan.fresh_outputs(forward, _program.shapes_of({name: arrays[name] for name in names}))
-        if "quant" not in keywords:
+        trains = "quant" not in keywords and part.carriers
+        if trains and (steps := part.steps[0].adjoint(arrays[part.lead].dtype)):
+            adjoint = _program.Program(*steps)
+            arrays[adjoint.lead] = outputs["y"]
+            found.append(sized(_program.forward_job(adjoint, for_backward=False), [*adjoint.inputs]))
+        elif trains:
             frozen = ("residual", "cos", "sin", *case.frozen)  # no kernel makes a table's gradient
             wanted = {n: arrays[n].dtype for n in names if n in part.differentiable and n not in frozen}
             incoming = {f"d_{name}": outputs[name] for name in part.carriers}

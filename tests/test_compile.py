@@ -12,10 +12,11 @@ import triton
 import xnorm_jax
 from tests.cases import MATRIX, Case, case_of
 from tests.harness import call
-from tests.plans import DEVICES, kernels, planned
+from tests.plans import DEVICES, Call, kernels, planned
 from tests.test_steps import CASES
-from xnorm import _constants
+from xnorm import Quant, _constants
 from xnorm._compile import compile_kernel
+from xnorm._recipes import RECIPES
 from xnorm_jax import _launch
 
 WORKLOADS = [
@@ -53,6 +54,36 @@ STEP_WORKLOADS = {
 }
 
 
+def routed(op, width, slots, weighted=False, **options):
+    lead = {"x": ((64, width), "bfloat16")} if op == "dispatch" else {"y": ((64 * slots, width), "bfloat16")}
+    weights = {"weights": ((64, slots), "float32")} if weighted else {}
+    return Call(op, lead | {"routing": ((64, slots), "int32")} | weights, options)
+
+
+def cast(quant, op="quantize"):
+    return Call(op, {"gate" if op == "swiglu" else "x": ((256, 4096), "bfloat16")}, {"quant": quant})
+
+
+ACROSS_ROWS = {
+    "combine": routed("combine", 2048, 8, weighted=True),
+    "combine_wide": routed("combine", 7168, 6, weighted=True),
+    "dispatch": routed("dispatch", 2880, 4),  # its backward pass is `combine` with no weights
+    "dispatch_fp8": routed("dispatch", 7168, 8, quant=RECIPES["blockwise"].rows),
+    "route": Call("route", {"expert_ids": ((64, 8), "int64")}, {"num_experts": 128}),
+    "route_many": Call("route", {"expert_ids": ((64, 10), "int32")}, {"num_experts": 2048}),
+    "route_most": Call("route", {"expert_ids": ((64, 6), "int32")}, {"num_experts": 4096}),
+    "mxfp8": cast(Quant("mxfp8"), "rms_norm"),
+    "mxfp4_swizzled": cast(Quant("mxfp4", swizzle=True), "swiglu"),
+    "nvfp4": cast(Quant("nvfp4")),
+    "nvfp4_swizzled_both": cast(Quant("nvfp4", scale=0.5, swizzle=True, transposed=True)),
+    "rows_both": cast(RECIPES["rowwise"].both, "rms_norm"),
+    "rows_both_int8": cast(Quant("int8", transposed=True)),
+    "groups_both": cast(RECIPES["blockwise"].both, "swiglu"),
+    "tiles_both": cast(RECIPES["blockwise"].weight),
+    "static_both_e5m2": cast(Quant("float8_e5m2", scale=0.5, transposed=True)),
+}
+
+
 def mostly_swept(cases):
     """`make test` compiles every fourth, and `make sweep` the rest."""
     return [pytest.param(case, marks=pytest.mark.sweep if n % 4 else []) for n, case in enumerate(cases)]
@@ -69,6 +100,25 @@ def spilt_bytes(kernel, folder):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def assert_good_code(case, device, folder):
+    for launch, kernel in compiled(case, device):
+        assert kernel.metadata.shared * max(1, launch.tiling.per_core) <= device.shared_memory
+        moves_rows = launch.body not in ("merge", "sum_shares", "scales", "count", "assign")
+        if device.vendor == "hip":
+            assert re.search(r"\.vgpr_spill_count: +0\b", kernel.asm["amdgcn"]), launch.body
+            assert not moves_rows or "load_dwordx4" in kernel.asm["amdgcn"]
+        else:
+            assert spilt_bytes(kernel, folder) == 0, launch.body
+            assert not moves_rows or re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", kernel.asm["ptx"])
+            assert not moves_rows or not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"])
+
+
+def unpinned_instructions(kernel):
+    """PyTorch and JAX assemble with different versions of ptxas, which is free to fuse these."""
+    unpinned = r"\b(?:(?:add|sub|mul)(?:\.ftz)?|div\.full|div\.approx)\.f32"
+    return re.findall(unpinned, kernel.asm.get("ptx", ""))
+
+
 NAMED = {str(case): case for case in WORKLOADS} | STEP_WORKLOADS
 ON_EVERY_GPU = (str(WORKLOADS[4]), "qk_norm")  # `make sweep` has the others, but for sm_90
 
@@ -83,17 +133,28 @@ ON_EVERY_GPU = (str(WORKLOADS[4]), "qk_norm")  # `make sweep` has the others, bu
     ],
 )
 def test_wide_loads_and_no_spills(case, target, tmp_path):
-    device = DEVICES[target]
-    for launch, kernel in compiled(case, device):
-        assert kernel.metadata.shared * max(1, launch.tiling.per_core) <= device.shared_memory
-        moves_rows = launch.body not in ("merge", "sum_shares")
-        if device.vendor == "hip":
-            assert re.search(r"\.vgpr_spill_count: +0\b", kernel.asm["amdgcn"]), launch.body
-            assert not moves_rows or "load_dwordx4" in kernel.asm["amdgcn"]
-        else:
-            assert spilt_bytes(kernel, tmp_path) == 0, launch.body
-            assert not moves_rows or re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", kernel.asm["ptx"])
-            assert not moves_rows or not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"])
+    assert_good_code(case, DEVICES[target], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(name, target, marks=[] if (name, target) == ("combine", "sm_90") else pytest.mark.sweep)
+        for name in ACROSS_ROWS
+        for target in DEVICES
+    ],
+)
+def test_experts_and_formats(name, target, tmp_path, request):
+    case, device = ACROSS_ROWS[name], DEVICES[target]
+    dtype = getattr(case.options.get("quant"), "dtype", None)
+    if dtype in ("float8_e4m3fn", "mxfp8", "nvfp4") and "float8_e4m3fn" not in device.quant_dtypes:
+        with pytest.raises(ValueError, match=f"on {target}, got"):
+            kernels(case, device)
+    else:
+        assert not any(unpinned_instructions(kernel) for _, kernel in compiled(case, device))
+        if name == "nvfp4_swizzled_both" and target in ("sm_100", "sm_120"):
+            request.applymarker(pytest.mark.xfail(reason="with Triton 3.8, it spills up to 24 bytes"))
+        assert_good_code(case, device, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -109,13 +170,9 @@ def test_wide_rows_with_the_gate_last_fit_the_registers(dtype, weight, width, tm
 
 @pytest.mark.parametrize("case", mostly_swept(MATRIX[::7]), ids=str)
 def test_no_assembler_may_change_the_bits(case):
-    """PyTorch and JAX assemble with different versions of ptxas, which is free to fuse these instructions."""
     fnuz = case.options.get("quant", {}).get("dtype") == "float8_e4m3fnuz"
     for _, kernel in compiled(case, DEVICES["gfx942" if fnuz else "sm_90"]):
-        assert kernel.kernel
-        assert not re.findall(
-            r"\b(?:(?:add|sub|mul)(?:\.ftz)?|div\.full|div\.approx)\.f32", kernel.asm.get("ptx", "")
-        )
+        assert kernel.kernel and not unpinned_instructions(kernel)
 
 
 @pytest.mark.parametrize("case", mostly_swept(MATRIX[3::14]), ids=str)
@@ -189,16 +246,46 @@ def test_the_add_form_sums_in_the_order_of_the_plain_form(norm, width, dtype):
     "case", mostly_swept([*(WORKLOADS[i] for i in (0, 4, 7, 9)), *STEP_WORKLOADS.values()]), ids=str
 )
 def test_jax_lowers_the_real_call(case, backend, monkeypatch):
+    def step(arrays):
+        outputs, pull_back = jax.vjp(lambda arrays: call(xnorm_jax, case, backend, arrays), arrays)
+        return outputs, pull_back(outputs)
+
+    assert_lowers(step, case, backend, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        pytest.param(
+            name, backend, marks=[] if (name, backend) == ("dispatch_fp8", "auto") else pytest.mark.sweep
+        )
+        for name in ACROSS_ROWS
+        for backend in ("triton", "auto")
+    ],
+)
+def test_jax_lowers_experts_and_formats(name, backend, monkeypatch):
+    case = ACROSS_ROWS[name]
+
+    def step(arrays):
+        def op(trained):
+            return getattr(xnorm_jax, case.op)(**case.keywords(arrays | trained), backend=backend)
+
+        if case.op == "route" or "quant" in case.options:
+            return op({})
+        y, pull_back = jax.vjp(op, {name: a for name, a in arrays.items() if name != "routing"})
+        return y, pull_back(y)
+
+    with jax.enable_x64("int64" in case.dtypes.values()):
+        assert_lowers(step, case, backend, monkeypatch)
+
+
+def assert_lowers(step, case, backend, monkeypatch):
     if _launch.obstacle() or not any(
         map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))
     ):
         pytest.skip("needs jax-triton and JAX's CUDA plugin")
     device = DEVICES["sm_90"]
     monkeypatch.setattr(_launch, "gpu", lambda: device)
-
-    def step(arrays):
-        outputs, pull_back = jax.vjp(lambda arrays: call(xnorm_jax, case, backend, arrays), arrays)
-        return outputs, pull_back(outputs)
 
     if backend == "auto":  # inside `shard_map`, the kernels' outputs must have the type of the formula's
         mesh, whole = jax.make_mesh((1,), ("a",)), jax.sharding.PartitionSpec()

@@ -7,9 +7,11 @@ memory back.
 import dataclasses
 import math
 
+import jax
 import pytest
 import torch
 
+import xnorm_jax
 import xnorm_torch
 from tests.cases import case_of
 from tests.harness import FRONTENDS, dropout_mask, run, same_bits
@@ -66,6 +68,52 @@ def test_dropout_s_index_has_more_than_32_bits():
     assert torch.equal(ends(3072)[1], last)  # here a row lies across 2^32
 
 
+def with_gradients(frontend, op, ids, experts, arrays, incoming=None):
+    """The result of `dispatch` or `combine`, and its gradients. By default the result is its own."""
+    module = xnorm_torch if frontend == "torch" else xnorm_jax
+
+    def function(ids, first, *rest):
+        return getattr(module, op)(
+            first, module.route(ids, experts, backend="triton"), *rest, backend="triton"
+        )
+
+    if frontend == "torch":
+        arrays = [a.detach().requires_grad_() for a in arrays]
+        y = function(ids, *arrays)
+        return y.detach(), *torch.autograd.grad(y, arrays, y.detach() if incoming is None else incoming)
+    ids, arrays, incoming = xnorm_jax.from_torch((ids, arrays, incoming))
+    y, pull_back = jax.vjp(lambda *arrays: function(ids, *arrays), *arrays)
+    return xnorm_torch.from_jax((y, *pull_back(y if incoming is None else incoming)))
+
+
+def check_experts(frontend, slots, rows=2**19 + 2**14, width=4096, experts=128):
+    """It checks every element, and holds at most four arrays of 4.4 GB. With one slot, `x` is one of them."""
+    ids = torch.randint(-1, experts, (rows // slots, slots), dtype=torch.int32, device="cuda")
+    x = torch.randn(len(ids), width, dtype=torch.bfloat16, device="cuda")
+    weights = torch.randint_like(ids, 1, 4).float()  # so all sums are exact in fp32
+    here, order = ids >= 0, torch.where(ids >= 0, ids, experts).flatten().argsort(stable=True)
+    tokens = torch.arange(len(ids), device="cuda")
+
+    def assert_multiples(array, sources, factors):
+        for got, source, factor in zip(*(a.split(4096) for a in (array, sources, factors)), strict=True):
+            assert torch.equal(got, (x[source].float() * factor[:, None]).bfloat16())
+
+    y, d_x = with_gradients(frontend, "dispatch", ids, experts, [x])
+    assert_multiples(y, order // slots, here.flatten()[order])
+    assert_multiples(d_x, tokens, here.sum(1))
+    del d_x
+    total, d_y, d_weights = with_gradients(frontend, "combine", ids, experts, [y, weights], x)
+    assert_multiples(total, tokens, (weights * here).sum(1))
+    assert_multiples(d_y, order // slots, (weights * here).flatten()[order])
+    squares = torch.cat([part.double().square().sum(1, keepdim=True) for part in x.split(4096)])
+    torch.testing.assert_close(d_weights, (squares * here).float())
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+def test_experts_in_pytorch(slots):
+    check_experts("torch", slots)
+
+
 @pytest.mark.parametrize(("frontend", "name"), [(frontend, name) for frontend in FRONTENDS for name in LARGE])
 def test_the_last_rows_are_as_they_are_alone(frontend, name):
     case = LARGE[name]
@@ -79,3 +127,8 @@ def test_the_last_rows_are_as_they_are_alone(frontend, name):
             torch.testing.assert_close(array, alone[name], rtol=2**-7, atol=1e-3)
         else:
             assert same_bits(array, alone[name]), name
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+def test_experts_in_jax(slots):
+    check_experts("jax", slots)
