@@ -24,6 +24,13 @@ ROUND_PAIR = tl.constexpr(
 )
 # The portable form spends 8 more instructions on subnormals, which the `1 +` absorbs anyway.
 LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
+# Four values to a word of fp8. ptxas before 13.3 miscompiles a pair that is both packed into a word and taken
+# apart (Triton's issue 11111), and here nothing else can use the pairs.
+TO_WORD = (
+    "{{ .reg .b16 low, high; cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3;"
+    " mov.b32 $0, {{low, high}}; }}"
+)
+TO_E4M3, TO_E5M2 = tl.constexpr(TO_WORD.format("e4m3")), tl.constexpr(TO_WORD.format("e5m2"))
 
 
 @triton.jit
@@ -66,10 +73,14 @@ def sigmoid(z, tiling: tl.constexpr, steepness: tl.constexpr = 1.0):
 
 
 @triton.jit
-def invert(values, tiling: tl.constexpr):
-    """`1 / values`, to an ulp. Assemblers differ in how they round Triton's `/`, so the kernels avoid it."""
+def invert(values, tiling: tl.constexpr, moderate: tl.constexpr = False):
+    """`1 / values`, to an ulp. Assemblers differ in how they round Triton's `/`, so the kernels avoid it.
+
+    It takes one instruction and not six if they are `moderate`: neither they nor the results are subnormal.
+    """
     if tiling.ptx:
-        inverse = tl.inline_asm_elementwise("rcp.approx.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
+        code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;" if moderate else "rcp.approx.f32 $0, $1;"
+        inverse = tl.inline_asm_elementwise(code, "=f,f", [values], tl.float32, True, 1)
     else:
         inverse = 1.0 / values
     return inverse
@@ -163,3 +174,21 @@ def pack(codes, axis: tl.constexpr):
         low, high = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1], codes.shape[2] // 2, 2)))
         packed = low + 16 * high
     return packed
+
+
+@triton.jit
+def words_of(values, dtype: tl.constexpr, tiling: tl.constexpr):
+    """Cast a tile to a dtype of one byte, and pack each four rows into 32 bits, the first in the lowest."""
+    fours = tl.reshape(values, (values.shape[0] // 4, 2, 2, 1, values.shape[2]))
+    even, odd = tl.split(tl.permute(fours, (0, 3, 4, 1, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    rows = first, second, third, fourth
+    if tiling.ptx and values.dtype == tl.float32:
+        code: tl.constexpr = TO_E4M3 if dtype == tl.float8e4nv else TO_E5M2
+        words = tl.inline_asm_elementwise(code, "=r,f,f,f,f", rows, tl.uint32, False, 1)
+    else:
+        words = tl.zeros(first.shape, tl.uint32)
+        for i in tl.static_range(4):
+            words |= rows[i].to(dtype).to(tl.uint8, bitcast=True).to(tl.uint32) << 8 * i
+    return words

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from xnorm._kernels import matrix, tile, walk
-from xnorm._kernels.arithmetic import larger, largest, pack, widen
+from xnorm._kernels.arithmetic import larger, largest, pack, widen, words_of
 from xnorm._kernels.tile import Lanes, Place
 
 
@@ -17,8 +17,8 @@ def before_last(arrays, at: Lanes, writes: tl.constexpr, op: tl.constexpr, tilin
     """The tile as the last step gets it, and the values of the operands."""
     values = walk.read((walk.nothing(),) * len(op.values), op.reads, arrays, at, op, tiling)
     h = widen(op.row_after(values, op.start - 1), tiling) if op.start else walk.nothing()
-    h = walk.run(h, values, arrays, at, op.start, op.last, writes, op, tiling)
-    return tl.where(at.mask, h, 0.0), values
+    h = walk.run(h, values, arrays, at, op.start, op.stop, writes, op, tiling)
+    return tl.where(at.mask, h, 0.0) if op.blanks else h, values
 
 
 @triton.jit
@@ -27,37 +27,56 @@ def blocks(arrays, sizes, op: tl.constexpr, tiling: tl.constexpr) -> None:
     lanes = tile.chunk(at, 0, tiling)
     h, values = before_last(arrays, lanes, True, op, tiling)
     step: tl.constexpr = op.steps[op.last]
-    operands, y, scale_out = (
-        op.operands(values, op.last),
-        op.target(arrays, "y"),
-        op.target(arrays, "scale_out"),
-    )
+    operands, y = op.operands(values, op.last), op.target(arrays, "y")
+    scale_out, scale_transposed = op.target(arrays, "scale_out"), op.target(arrays, "scale_transposed")
 
+    # Each case ends with `q` for the transpose, with its rows in order.
     if op.scaled_by == "nothing":
-        q = step.forward(h, *operands, lanes, tiling)
-        tile.store(y, q, lanes, tiling)
+        q = in_order(step.forward(h, *operands, lanes, tiling), tiling)
         walk.hand_back(arrays, at, op, tiling)
-    elif op.scaled_by == "whole rows":
+    elif op.scaled_by == "tiles":
+        q, scale = in_blocks(in_order(h, tiling), operands, step.span, lanes, step, tiling)
+        matrix.store_own(scale_out, scale, step.statistics[0], at, tiling)
+    elif op.scaled_by == "groups":
+        step.write((h,), operands, y, scale_out, at, tiling)
+        if step.transposed:
+            q, scale = in_blocks(in_order(h, tiling), operands, 1, lanes, step, tiling)
+    else:
         tile.store(y, step.forward(h, *op.given(values, op.last), lanes, tiling), lanes, tiling)
         every_row = Lanes(at, at.rows * 0, lanes.column, lanes.in_row, lanes.in_row, lanes.shift)
         pointers = matrix.address(op.source(arrays, "scale_transposed"), step.extras[1], every_row, tiling)
-        q = step.forward(h, tl.load(tl.broadcast_to(pointers, h.shape), lanes.in_row, 1.0), lanes, tiling)
-    elif op.scaled_by == "tiles":
-        q, scale = in_blocks(h, operands, step.span, lanes, step, tiling)
-        tile.store(y, q, lanes, tiling)
-        matrix.store_own(scale_out, scale, step.statistics[0], at, tiling)
-    else:
-        step.write((h,), operands, y, scale_out, at, tiling)
-        if step.transposed:
-            q, scale = in_blocks(h, operands, 1, lanes, step, tiling)
+        by_column = tl.load(tl.broadcast_to(pointers, h.shape), lanes.in_row, 1.0)
+        q = in_order(step.forward(h, by_column, lanes, tiling), tiling)
 
+    y_transposed = op.target(arrays, "y_transposed")
     if step.transposed:
-        q = pack(q, 0) if step.packing == 2 else q
-        matrix.store_own(op.target(arrays, "y_transposed"), q, step.extras[0], at, tiling)
-    if op.target(arrays, "scale_transposed") is not None:
-        matrix.store_own(op.target(arrays, "scale_transposed"), scale, step.extras[1], at, tiling)
+        words = words_of(pack(q, 0) if step.packing == 2 else q, y_transposed.dtype.element_ty, tiling)
+    if op.scaled_by == "nothing" or op.scaled_by == "tiles":
+        tile.store(y, as_loaded(q, tiling), lanes, tiling)
+    if step.transposed:
+        matrix.store_transposed(y_transposed, words, step.extras[0], at, tiling)
+    if scale_transposed is not None:
+        matrix.store_own(scale_transposed, scale, step.extras[1], at, tiling)
         if step.extras[1].blocks.swizzled:
-            matrix.clear_padding(op.target(arrays, "scale_transposed"), step.extras[1], at, tiling)
+            matrix.clear_padding(scale_transposed, step.extras[1], at, tiling)
+
+
+@triton.jit
+def in_order(values, tiling: tl.constexpr):
+    """A tile's rows as they lie in memory, and not as `tile.lanes` deals them. No value leaves its thread."""
+    return swap_rows(values, tiling.row_run)
+
+
+@triton.jit
+def as_loaded(values, tiling: tl.constexpr):
+    return swap_rows(values, tiling.rows // tiling.row_run)
+
+
+@triton.jit
+def swap_rows(values, count: tl.constexpr):
+    """Split the rows into `count` equal parts, and take one from each in turn."""
+    parts = tl.reshape(values, (count, values.shape[0] // count, values.shape[2]))
+    return tl.reshape(tl.permute(parts, (1, 0, 2)), values.shape)
 
 
 @triton.jit

@@ -19,22 +19,8 @@ def extent(blocks: tl.constexpr, at: Place, tiling: tl.constexpr):
 
 
 @triton.jit
-def own_blocks(
-    values, blocks: tl.constexpr, at: Place, tiling: tl.constexpr, unit: tl.constexpr = 1
-) -> Lanes:
-    """Those of a tile of one chunk, which has these `values`. They come in multiples of `unit` down."""
-    down, across = extent(blocks, at, tiling)
-    row = at.strip * values.shape[0] + tl.arange(0, values.shape[0])[:, None, None]
-    column = at.piece * values.shape[2] + tl.arange(0, values.shape[2])[None, None, :]
-    return Lanes(
-        at, row, column, column < across, (column < across) & (row < down // unit * unit), at.piece * 0
-    )
-
-
-@triton.jit
-def address(array, operand: tl.constexpr, at: Lanes, tiling: tl.constexpr, unit: tl.constexpr = 1):
+def address(array, operand: tl.constexpr, at: Lanes, tiling: tl.constexpr):
     height, length = extent(operand.blocks, at.place, tiling)
-    height = height // unit * unit
     if operand.blocks.transposed != operand.rows_innermost:
         offset = in_memory(at.place.batch, at.column.to(tl.int64), at.row, length, height, operand.blocks)
     else:
@@ -54,29 +40,33 @@ def in_memory(batch, row, column, height, length, blocks: tl.constexpr):
 
 
 @triton.jit
-def store(
-    array, values, operand: tl.constexpr, at: Lanes, tiling: tl.constexpr, unit: tl.constexpr = 1
-) -> None:
-    tl.store(address(array, operand, at, tiling, unit), values.to(array.dtype.element_ty), at.mask)
+def store_own(array, values, operand: tl.constexpr, at: Place, tiling: tl.constexpr) -> None:
+    """The values of a tile of one chunk."""
+    down, across = extent(operand.blocks, at, tiling)
+    row = at.strip * values.shape[0] + tl.arange(0, values.shape[0])[:, None, None]
+    column = at.piece * values.shape[2] + tl.arange(0, values.shape[2])[None, None, :]
+    where = Lanes(at, row, column, column < across, (column < across) & (row < down), at.piece * 0)
+    tl.store(address(array, operand, where, tiling), values.to(array.dtype.element_ty), where.mask)
 
 
 @triton.jit
-def store_own(array, values, operand: tl.constexpr, at: Place, tiling: tl.constexpr) -> None:
-    """A tile's values. Transposed, they take wide stores only if the compiler knows the rows' alignment.
+def store_transposed(array, words, operand: tl.constexpr, at: Place, tiling: tl.constexpr) -> None:
+    """The same for bytes in `words_of` four rows, in which form they change threads four times as fast.
 
-    That is found at run time, so that one kernel serves any number of rows.
+    Whether the array's rows are aligned is found at run time, so that one kernel serves any number of them.
     """
-    blocks: tl.constexpr = operand.blocks
-    if blocks.transposed and not blocks.swizzled and values.shape[0] >= WIDE_STORE:
-        values = values.to(array.dtype.element_ty)
-        if extent(blocks, at, tiling)[0] % WIDE_STORE == 0:
-            store(
-                array, values, operand, own_blocks(values, blocks, at, tiling, WIDE_STORE), tiling, WIDE_STORE
-            )
-        else:
-            store(array, values, operand, own_blocks(values, blocks, at, tiling), tiling)
+    down, across = extent(operand.blocks, at, tiling)
+    word = at.strip * words.shape[0] + tl.arange(0, words.shape[0])[:, None, None]
+    column = at.piece * words.shape[2] + tl.arange(0, words.shape[2])[None, None, :]
+    row, exists = at.batch * across + column, column < across
+    if down % WIDE_STORE == 0:
+        length = down // WIDE_STORE * (WIDE_STORE // 4)  # this tells the compiler its alignment
+        pointers = array.to(tl.pointer_type(tl.uint32), bitcast=True) + row * length + word
+        tl.store(pointers, words, exists & (word < length))
     else:
-        store(array, values, operand, own_blocks(values, blocks, at, tiling), tiling)
+        for byte in tl.range(4):
+            one = (words >> 8 * byte).to(tl.uint8).to(array.dtype.element_ty, bitcast=True)
+            tl.store(array + row * down + 4 * word + byte, one, exists & (4 * word + byte < down))
 
 
 @triton.jit

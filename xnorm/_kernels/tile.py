@@ -71,7 +71,12 @@ def zeros(tiling: tl.constexpr):
 
 @triton.jit
 def lanes(at: Place, column, in_row, tiling: tl.constexpr, shift=0) -> Lanes:
-    row = at.strip * tiling.rows + tl.arange(0, tiling.rows)[:, None, None]
+    """The compiler gives a thread lanes that lie far apart, so those take the rows of a `row_run`."""
+    row = tl.arange(0, tiling.rows)[:, None, None]
+    if tiling.row_run > 1:
+        count: tl.constexpr = tiling.rows // tiling.row_run
+        row = row % count * tiling.row_run + row // count
+    row = at.strip * tiling.rows + row
     mask = in_row if tiling.rows == 1 else in_row & (row < at.rows)
     return Lanes(
         at, row if len(at.order) == 0 else at.order[0], column, in_row, mask, tl.cast(shift, tl.int32)

@@ -41,7 +41,7 @@ class DynamicScale(Scaling):
 
     @device
     def forward(self, h: tl.tensor, scale: tl.tensor, at: tile.Lanes, tiling: tl.constexpr) -> tl.tensor:
-        reciprocal = arithmetic.invert(scale, tiling)
+        reciprocal = arithmetic.invert(scale, tiling, self.min_scale < 2.0**126)
         if self.dtype == "int8":  # 127 is prime, so ties are too rare to pay for an exact division
             q = h * reciprocal
         elif self.power_of_two:

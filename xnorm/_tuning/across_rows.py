@@ -7,13 +7,15 @@ from xnorm._tuning.tiling import Tiling, power_of_two
 from xnorm._tuning.work import Work
 
 SIDE = 128  # of a square tile: transposed, each of its rows fills a line of the cache
-THREADS = 256
+THREADS = 128
+ROW_RUN = 8  # all that a thread has of a full tile
 
 
 def blocks(work: Work, block: tuple[int | None, int | None] | None, device: Device) -> Tiling:
     """For a last step that takes this block together, or that only needs its groups to be whole."""
     chunk = max(min(SIDE, power_of_two(work.width)), work.scale_group or 1)
-    return Tiling(work.width, work.width, chunk, rows=SIDE, warps=THREADS // device.warp, scales="runs")
+    warps = THREADS // device.warp
+    return Tiling(work.width, work.width, chunk, rows=SIDE, warps=warps, row_run=ROW_RUN, scales="runs")
 
 
 def join_maxima(width: int) -> Tiling:

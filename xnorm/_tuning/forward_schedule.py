@@ -93,7 +93,7 @@ def _quantising_limit(work: Work, tiling: Tiling, device: Device) -> int:
 
 # One vector for each thread, in small programs, is the fastest for a GLU, at 102%.
 ELEMENTWISE_TILE = SMALL_CHUNK
-QUANTISING_TILE = 2 * SMALL_CHUNK  # fitted
+DOUBLE_TILE = 2 * SMALL_CHUNK  # to quantise, or for rows that slots share; fitted
 LEAST_ELEMENTWISE_CHUNK = 64  # fitted
 
 
@@ -101,7 +101,7 @@ def elementwise(work: Work, device: Device) -> Tiling:
     """For a job that sums nothing, in either pass. All of its tiling is schedule."""
     group = work.pairs.head if work.pairs and not work.pairs.fit(work.width) else work.width
     chunk = fitting_chunk(group, SMALL_CHUNK, max(LEAST_ELEMENTWISE_CHUNK, work.scale_group or 1))
-    size = QUANTISING_TILE if work.quantised else ELEMENTWISE_TILE
+    size = DOUBLE_TILE if work.quantised or (work.routed and not work.routed.per_slot) else ELEMENTWISE_TILE
     # Chunks of one head would otherwise fetch the same sectors, each in a program of its own.
     chunks = ceil_div(group, chunk) if work.pairs and group <= SMALL_CHUNK else 1
     warps = SMALL_PROGRAM // device.warp

@@ -53,6 +53,7 @@ def _fuse(graph: fx.Graph) -> None:
     for cast in [*filter(_is_cast, graph.nodes)]:
         _join(cast)
     for cast in filter(_is_cast, graph.nodes):
+        _skip_unread_rows(cast)
         if cast.meta.get(PASS) == "is_backward":  # or a weight's may be made early, and kept
             cast.meta[PASS] = "must_be_in_backward"
 
@@ -162,6 +163,25 @@ def _join(cast: fx.Node) -> None:
     for view in views:
         if view.users:  # it only gives a size, which the quantised values can do too
             _evaluate(view)
+
+
+def _skip_unread_rows(cast: fx.Node) -> None:
+    """The backward pass needs only the transpose of a weight."""
+    job = _job(cast)
+    rows = [result for result in cast.users if job.names[_index(result)] == "y"]
+    if "y_transposed" in job.names and not any(_is_read(result) for result in rows):
+        for result in rows:
+            _erase(result)
+        _replace_job(cast, job._replace(outputs=tuple(output for output in job.outputs if output[0] != "y")))
+
+
+def _is_read(node: fx.Node) -> bool:
+    return any(user.target not in RESHAPES for view in _with_reshapes(node) for user in view.users)
+
+
+def _erase(node: fx.Node) -> None:
+    for view in [*_with_reshapes(node)][::-1]:
+        node.graph.erase_node(view)
 
 
 def _replace_job(node: fx.Node, job: Job) -> None:
