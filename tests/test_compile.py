@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import re
 import subprocess
+from collections import Counter
 
 import jax
 import pytest
@@ -108,7 +109,7 @@ def assert_good_code(case, device, folder):
             assert re.search(r"\.vgpr_spill_count: +0\b", kernel.asm["amdgcn"]), launch.body
             assert not moves_rows or "load_dwordx4" in kernel.asm["amdgcn"]
         else:
-            assert spilt_bytes(kernel, folder) == 0, launch.body
+            assert spilt_bytes(kernel, folder) == 0 and not shared_pairs(kernel), launch.body
             assert not moves_rows or re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", kernel.asm["ptx"])
             assert not moves_rows or not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"])
 
@@ -117,6 +118,14 @@ def unpinned_instructions(kernel):
     """PyTorch and JAX assemble with different versions of ptxas, which is free to fuse these."""
     unpinned = r"\b(?:(?:add|sub|mul)(?:\.ftz)?|div\.full|div\.approx)\.f32"
     return re.findall(unpinned, kernel.asm.get("ptx", ""))
+
+
+def shared_pairs(kernel):
+    """ptxas 12.8 miscompiles a pair of fp8 values that is packed with another, and has a further use."""
+    ptx = kernel.asm.get("ptx", "")
+    pairs, uses = set(re.findall(r"e[45]m[32]x2\.f32\s+(%\w+)", ptx)), Counter(re.findall(r"%\w+", ptx))
+    packed = re.findall(r"mov\.b32\s+%\w+, \{(%\w+), (%\w+)\}", ptx)
+    return [low for low, high in packed if {low, high} <= pairs and uses[low] > 2]
 
 
 NAMED = {str(case): case for case in WORKLOADS} | STEP_WORKLOADS
@@ -139,9 +148,10 @@ def test_wide_loads_and_no_spills(case, target, tmp_path):
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        pytest.param(name, target, marks=[] if (name, target) == ("combine", "sm_90") else pytest.mark.sweep)
+        pytest.param(name, target, marks=[] if quick else pytest.mark.sweep)
         for name in ACROSS_ROWS
         for target in DEVICES
+        for quick in [target == "sm_90" and name in ("combine", "tiles_both")]
     ],
 )
 def test_experts_and_formats(name, target, tmp_path, request):
@@ -172,7 +182,7 @@ def test_wide_rows_with_the_gate_last_fit_the_registers(dtype, weight, width, tm
 def test_no_assembler_may_change_the_bits(case):
     fnuz = case.options.get("quant", {}).get("dtype") == "float8_e4m3fnuz"
     for _, kernel in compiled(case, DEVICES["gfx942" if fnuz else "sm_90"]):
-        assert kernel.kernel and not unpinned_instructions(kernel)
+        assert kernel.kernel and not unpinned_instructions(kernel) and not shared_pairs(kernel)
 
 
 @pytest.mark.parametrize("case", mostly_swept(MATRIX[3::14]), ids=str)

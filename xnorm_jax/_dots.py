@@ -137,7 +137,7 @@ def _products_backward(setting: _Setting, residuals: Any, cotangents: Any) -> An
     if terms:  # XLA adds them in the pass that scales them
         incoming = incoming | {"y": sum(terms[1:], terms[0]).astype(setting.dtype).reshape(setting.shape)}
     job = _transforms.job_for(setting.program, for_backward=False)
-    readers = _transforms.Readers(spare=_transforms.is_in_an_mlp(setting.program))
+    readers = _transforms.Readers(spare=setting.program.in_an_mlp)
     return *_transforms.pull_back(job, setting.backend, readers, kept, incoming), d_weights
 
 

@@ -36,11 +36,6 @@ class Readers(NamedTuple):
 ANYONE = Readers()
 
 
-def is_in_an_mlp(program: Program) -> bool:
-    """Such a program's arrays are a block's largest, so it pays to write over its gradient."""
-    return not any(step.normalises or step.pairs for step in program.steps)
-
-
 def forward(job: Job, backend: str, readers: Readers, inputs: Arrays) -> Arrays:
     """The forward pass on the kernels."""
     carriers = job.program.carriers

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .common import INTERPRET, assert_same, jobs, steps_of
+from .common import INTERPRET, arrays, assert_same, jobs, rms, steps_of, wide
 from .models import DIT_STEPS, LLAMA_STEPS, dit, dit_arrays, llama, llama_arrays
 
 BLOCKS = pytest.mark.parametrize(
@@ -32,6 +32,25 @@ def test_a_block_in_bf16(inductor, block, arrays, steps, device, dynamic):
         for length in lengths:
             assert_same(compiled, block, *arrays(length, 128, batch=3, dtype=torch.bfloat16, device=device))
     assert sorted(steps_of(seen)) == sorted(steps * len(lengths))  # Inductor may reorder them
+
+
+@DEVICES
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_op_with_two_norms_does_not_keep_its_result(inductor, device, dynamic):
+    def block(branch, x, first, second, q, k):
+        x = x + (rms(wide(branch)) * first).to(x.dtype)
+        h = (rms(wide(x)) * second).to(x.dtype)
+        return x, h @ q, h @ k
+
+    shapes = (3, 8, 64), (3, 8, 64), (64,), (64,), (64, 32), (64, 16)
+    given, kept = arrays(*shapes, dtype=torch.bfloat16, device=device), []
+    compiled = compile_for(device, block, dynamic=dynamic)
+    with jobs() as seen:
+        assert_same(compiled, block, *given)
+    assert steps_of(seen) == ["rms_norm add rms_norm", "rms_norm"]
+    with torch.autograd.graph.saved_tensors_hooks(lambda a: kept.append(a) or a, lambda a: a):
+        compiled(*given)
+    assert sum(a.numel() == given[0].numel() for a in kept) == 2
 
 
 @BLOCKS

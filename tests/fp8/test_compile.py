@@ -93,6 +93,7 @@ def test_each_cast_of_an_input_is_a_last_step(recipe, width):
     assert summary(seen) == FUSED
     backward = [job for job in seen if job.backward]
     assert len(backward) == 2
+    assert sum("y" not in job.names for job in seen if not job.backward) == 3  # the weights' transposes
     with torch.autograd.graph.saved_tensors_hooks(lambda a: kept.append(a) or a, lambda a: a):
         function(x)
     in_fp8 = [tuple(a.shape) for a in kept if a.dtype == torch.float8_e4m3fn]

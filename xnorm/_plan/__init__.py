@@ -1,7 +1,8 @@
 """From a job and its arrays to launches. A plan is plain data: the frontends only carry it out.
 
 form      what a plan depends on of the arrays: dtypes, alignment and the pattern of their axes
-launches  form → plan: which kernels, in which order, on which arrays
+launches  form → plan, by a `planner`
+forward   which kernels a forward pass takes, in which order, on which arrays; `backward` likewise
 sizes     plan + the arrays' sizes and strides → the integers of each launch
 records   what a plan is made of
 

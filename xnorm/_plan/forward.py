@@ -27,7 +27,8 @@ def plan_forward(p: Planner) -> None:
 
 
 def _sort(p: Planner) -> None:
-    tiling, (bins, _) = _tuning.sort(p.form.width), _tuning.sort_bins(p.arrays["sizes"].length)
+    bins, _ = _tuning.sort_bins(p.arrays["sizes"].length)
+    tiling = _tuning.sort(p.form.width, bins, p.device)
     counts = p.batch_scratch("counts", "int32", p.device.cores * tiling.per_core * bins)
     p.launch("count", tiling, p.inputs, [counts], across=1)
     p.launch("assign", tiling, [*p.inputs, counts], p.outputs, across=1)

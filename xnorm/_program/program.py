@@ -13,6 +13,7 @@ VERSION = "v1"
 
 # Where several ops read `y`, each sends back a gradient: d_y, d_y', d_y'' and so on. The kernel adds them up.
 AGAIN = "'"
+MOST_READERS = 4  # that the compilers give a gradient of their own
 
 
 class Program:
@@ -58,6 +59,8 @@ class Program:
         self.measured: list[str] = measured  # the outputs that only the backward pass needs
         self.routed = routed  # whether it reaches an array through a routing
         self.ties_rows = routed or in_blocks  # whether its outputs depend on which rows come together
+        # An MLP's arrays are a block's largest, so it pays to write over the gradient that comes in.
+        self.in_an_mlp = not any(step.normalises or step.pairs for step in self.steps)
 
     def operand(self, name: str) -> Operand:
         """For an input, an output, or the gradient of either, which is `d_` and its name."""

@@ -12,7 +12,7 @@ from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import PartitionSpec
 
 from xnorm._program import Arrays, row_shape
-from xnorm._program.program import AGAIN
+from xnorm._program.program import AGAIN, MOST_READERS
 from xnorm._recognise.assembly import Fusion
 from xnorm._recognise.graph import Node
 from xnorm._recognise.placement import View
@@ -20,9 +20,7 @@ from xnorm_jax import _call, _dots
 from xnorm_jax._fuse.casts import Dots
 from xnorm_jax._fuse.reader import Reading
 from xnorm_jax._fuse.statements import Block, Slot, Statement
-from xnorm_jax._transforms import Readers, is_in_an_mlp, job_for
-
-MOST_READERS = 4  # whose gradients the backward kernel adds up itself
+from xnorm_jax._transforms import Readers, job_for
 
 
 def write(block: Block, reading: Reading, fusions: Sequence[Fusion], backend: str) -> Block:
@@ -47,7 +45,7 @@ def _op(block: Block, reading: Reading, fusion: Fusion, backend: str, dots: Stat
     copies = [reading.slots[y]] if view.permutes else _share(block, y, reading.slots[y])
     outputs = {"y" + AGAIN * count: slot for count, slot in enumerate(copies)}
     # The gradient from a matmul has no other use. If it had, XLA would copy it before it is written over.
-    spare = [user.op for user in y.users] == ["matmul"] and not view.permutes and is_in_an_mlp(fusion.program)
+    spare = [user.op for user in y.users] == ["matmul"] and not view.permutes and fusion.program.in_an_mlp
     if "residual_out" in fusion.outputs:
         # Inside `shard_map`, an op's results differ between devices wherever one of its inputs does.
         h = reading.slots[fusion.outputs["residual_out"].node]

@@ -7,8 +7,8 @@
     writer      puts the ops that the core has found into Dynamo's graph
     op          the op that stands for a chain there
     experts     puts in `route`, `dispatch` and `combine`, which `sorted_rows` finds among the graph's `terms`
-    joint       adds passes over the graph that autograd makes: `casts` shares and fuses the casts to fp8, and
-                `round_trips` skips casts that change nothing
+    joint       adds passes over the graph that autograd makes, on its `joint_nodes`: `casts` shares and fuses
+                the casts to fp8, `round_trips` skips casts that change nothing, and `remake` saves memory
     entry       the backend, and `explain`
     internals   PyTorch's private API, but for the `registration` of the backend
 

@@ -7,7 +7,7 @@ no gradient needs the uncast tensor.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,21 +21,21 @@ from xnorm._steps.round import Round
 from xnorm._steps.store import Store
 from xnorm_torch import _op
 from xnorm_torch._compiler.joint import with_pass
-from xnorm_torch._compiler.own_ops import is_own_op
+from xnorm_torch._compiler.joint_nodes import (
+    CONVERT,
+    PASS,
+    RESHAPES,
+    evaluate,
+    fakes_of,
+    index_of,
+    input_of,
+    is_forward,
+    job_of,
+    with_reshapes,
+)
 
 aten = torch.ops.aten
 
-# These give the same elements in the same order.
-RESHAPES = (
-    aten.view.default,
-    aten.reshape.default,
-    aten._unsafe_view.default,
-    aten.alias.default,
-    aten.detach.default,
-    aten.clone.default,
-)
-CONVERT = torch.ops.prims.convert_element_type.default
-PASS = "partitioner_tag"
 PLACE = (PASS, "recompute", "ac_graph_id", "custom")  # a node's pass, checkpoint and stream
 
 
@@ -58,28 +58,11 @@ def _fuse(graph: fx.Graph) -> None:
             cast.meta[PASS] = "must_be_in_backward"
 
 
-def _job(node: fx.Node) -> Job:
-    return _op.parse(node.args)[0]
-
-
-def _input(node: fx.Node) -> fx.Node:
-    return node.all_input_nodes[0]
-
-
-def _index(result: fx.Node) -> Any:
-    """Which of an op's outputs it is."""
-    return result.args[1]
-
-
-def _is_forward(node: fx.Node) -> bool:
-    return is_own_op(node) and not _job(node).backward and not _job(node).batch_axes
-
-
 def _is_cast(node: fx.Node) -> bool:
     """Whether it only quantises one array."""
-    if not _is_forward(node):
+    if not is_forward(node):
         return False
-    program = _job(node).program
+    program = job_of(node).program
     rounds = program.steps[0] == Read() and isinstance(program.steps[1], Round)
     return rounds and not program.carriers and len(program.inputs) == 1
 
@@ -91,8 +74,8 @@ def _place(node: fx.Node) -> list[Any]:
 def _origin(node: fx.Node) -> tuple[Any, ...]:
     """The node whose elements it has, and then each dtype that they were converted to."""
     if node.target in RESHAPES:
-        return _origin(_input(node))
-    return (*_origin(_input(node)), node.args[1]) if node.target is CONVERT else (node,)
+        return _origin(input_of(node))
+    return (*_origin(input_of(node)), node.args[1]) if node.target is CONVERT else (node,)
 
 
 def _shape(node: fx.Node) -> list[str]:
@@ -107,7 +90,7 @@ def _share(graph: fx.Graph) -> None:
         job, backend, _ = _op.parse(cast.args)
         last: Any = job.program.steps[-1]
         one_way = Program(*job.program.steps[:-1], replace(last, transposed=False))
-        key = _origin(_input(cast)), *_shape(_input(cast)), one_way, backend, str(_place(cast))
+        key = _origin(input_of(cast)), *_shape(input_of(cast)), one_way, backend, str(_place(cast))
         if (first := firsts.setdefault(key, cast)) is not cast:
             if last.transposed:
                 _replace_job(first, job)
@@ -116,36 +99,30 @@ def _share(graph: fx.Graph) -> None:
 
 def _hand_over(cast: fx.Node, to: fx.Node) -> None:
     for result in [*cast.users]:
-        result.replace_all_uses_with(_result(to, _job(cast).names[_index(result)], like=result))
+        result.replace_all_uses_with(_result(to, job_of(cast).names[index_of(result)], like=result))
         cast.graph.erase_node(result)
     cast.graph.erase_node(cast)
 
 
-def _with_reshapes(node: fx.Node) -> Iterator[fx.Node]:
-    yield node
-    for user in node.users:
-        if user.target in RESHAPES:
-            yield from _with_reshapes(user)
-
-
 def _join(cast: fx.Node) -> None:
     """If it is the only reader of another op's `y`, that op takes over its steps."""
-    y, *conversions = _origin(_input(cast))
-    if conversions or y.target is not operator.getitem or not _is_forward(maker := _input(y)):
+    y, *conversions = _origin(input_of(cast))
+    if conversions or y.target is not operator.getitem or not is_forward(maker := input_of(y)):
         return
-    first, second = _job(maker), _job(cast)
+    first, second = job_of(maker), job_of(cast)
     last = first.program.steps[-1]
     if (
-        first.names[_index(y)] != "y"
+        first.names[index_of(y)] != "y"
         or not isinstance(last, Store)
         or Round(last.dtype) != second.program.steps[1]
     ):
         return
-    views = [view for one in maker.users if _index(one) == _index(y) for view in _with_reshapes(one)]
+    views = [view for one in maker.users if index_of(one) == index_of(y) for view in with_reshapes(one)]
     readers = {user for view in views for user in view.users}
-    if _shape(_input(cast)) == [*map(str, cast.meta["val"][second.names.index("y")].shape)]:  # not if packed
+    packed = _shape(input_of(cast)) != [*map(str, cast.meta["val"][second.names.index("y")].shape)]
+    if not packed:
         readers = {user for user in readers if user.target is not aten.sym_size.int}
-    same_rows = _shape(_input(cast)) in (_shape(y), [_shape(_input(cast))[0], _shape(y)[-1]])
+    same_rows = _shape(input_of(cast)) in (_shape(y), [_shape(input_of(cast))[0], _shape(y)[-1]])
     if readers - {*views} != {cast} or not same_rows or _place(maker) != _place(cast):
         return
     program = Program(*first.program.steps[:-1], *second.program.steps[1:])
@@ -162,13 +139,13 @@ def _join(cast: fx.Node) -> None:
             view.graph.erase_node(view)
     for view in views:
         if view.users:  # it only gives a size, which the quantised values can do too
-            _evaluate(view)
+            evaluate(view)
 
 
 def _skip_unread_rows(cast: fx.Node) -> None:
     """The backward pass needs only the transpose of a weight."""
-    job = _job(cast)
-    rows = [result for result in cast.users if job.names[_index(result)] == "y"]
+    job = job_of(cast)
+    rows = [result for result in cast.users if job.names[index_of(result)] == "y"]
     if "y_transposed" in job.names and not any(_is_read(result) for result in rows):
         for result in rows:
             _erase(result)
@@ -176,42 +153,31 @@ def _skip_unread_rows(cast: fx.Node) -> None:
 
 
 def _is_read(node: fx.Node) -> bool:
-    return any(user.target not in RESHAPES for view in _with_reshapes(node) for user in view.users)
+    return any(user.target not in RESHAPES for view in with_reshapes(node) for user in view.users)
 
 
 def _erase(node: fx.Node) -> None:
-    for view in [*_with_reshapes(node)][::-1]:
+    for view in [*with_reshapes(node)][::-1]:
         node.graph.erase_node(view)
 
 
 def _replace_job(node: fx.Node, job: Job) -> None:
-    old, backend, fakes = _op.parse(_fakes(node))
+    old, backend, fakes = _op.parse(fakes_of(node))
     node.args = node.args[0], *_op.arguments(job, backend, fakes)[1:]
-    _evaluate(node)
+    evaluate(node)
     for result in [*node.users]:
-        result.update_arg(1, job.names.index(old.names[_index(result)]))
+        result.update_arg(1, job.names.index(old.names[index_of(result)]))
 
 
 def _result(call: fx.Node, name: str, like: fx.Node) -> fx.Node:
     """One of the op's outputs, in the place of `like` and with its shape."""
     with call.graph.inserting_before(like):
-        nodes = [call.graph.call_function(operator.getitem, (call, _job(call).names.index(name)))]
-        _evaluate(nodes[0])
+        nodes = [call.graph.call_function(operator.getitem, (call, job_of(call).names.index(name)))]
+        evaluate(nodes[0])
         if _shape(nodes[0]) != _shape(like):
             shape = [-1, int(like.meta["val"].shape[-1])]
             nodes.append(call.graph.call_function(aten.view.default, (nodes[0], shape)))
-            _evaluate(nodes[1])
+            evaluate(nodes[1])
     for node in nodes:
         node.meta = like.meta | node.meta
     return nodes[-1]
-
-
-def _fakes(node: fx.Node) -> Any:
-    return fx.map_arg(node.args, lambda source: source.meta["val"])
-
-
-def _evaluate(node: fx.Node) -> None:
-    """Each node holds a fake of its result."""
-    function: Any = node.target
-    node.meta["val"] = function(*_fakes(node))
-    node.meta.pop("tensor_meta", None)

@@ -21,6 +21,7 @@ from xnorm_torch._compiler.experts import replace_experts
 from xnorm_torch._compiler.joint import with_pass
 from xnorm_torch._compiler.own_ops import is_own_op
 from xnorm_torch._compiler.reader import Reading
+from xnorm_torch._compiler.remake import remake_results
 from xnorm_torch._compiler.round_trips import skip_round_trips
 from xnorm_torch._compiler.values import example_of, is_plain
 from xnorm_torch._compiler.writer import Writer
@@ -49,7 +50,7 @@ def compile_graph(
             if found.fusions:
                 Writer(graph, reading, chosen).write(found.fusions)
             fused |= bool(found.report.fused)
-        options = with_pass(options, skip_round_trips) if fused else options
+        options = with_pass(with_pass(options, remake_results), skip_round_trips) if fused else options
     return internals.inductor(mode, options)(module, example_inputs)
 
 

@@ -5,8 +5,8 @@ Inductor has no public way to do that, so this uses its private one.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import fx
@@ -33,4 +33,5 @@ class _Pass(CustomGraphPass):
     def uuid(self) -> Any:
         """For the key of Inductor's cache. With None, nothing is cached."""
         theirs = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self._others]
-        return None if None in theirs else (get_hash_for_files((inspect.getfile(self._function),)), *theirs)
+        ours = get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
+        return None if None in theirs else (ours, self._function.__name__, *theirs)

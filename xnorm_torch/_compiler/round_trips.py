@@ -9,9 +9,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from xnorm_torch._compiler.joint_nodes import CONVERT
 from xnorm_torch._compiler.own_ops import is_own_op
-
-CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def skip_round_trips(graph: fx.Graph) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from xnorm._program.program import MOST_READERS
 from xnorm._recognise.assembly import Fusion
 from xnorm._recognise.graph import Node, nearby
 from xnorm._recognise.placement import View
@@ -24,8 +25,6 @@ from xnorm_torch._compiler.values import KEPT_META, example_of, order_of
 from xnorm_torch._order import inverse
 
 aten = torch.ops.aten
-
-MOST_READERS = 4  # whose gradients the backward kernel adds up itself
 
 
 class _Result(NamedTuple):
@@ -100,9 +99,9 @@ class Writer:
         return sorted({user.position for user in y.users})
 
     def _reuses(self, fusion: Fusion, readers: list[int]) -> bool:
-        """An MLP's arrays are a block's largest, and the gradient from its last matmul has no other use."""
+        """The gradient from an MLP's last matmul has no other use."""
         from_a_matmul = len(readers) == 1 and fusion.outputs["y"].node.users[0].op == "matmul"
-        return from_a_matmul and not any(step.normalises or step.pairs for step in fusion.program.steps)
+        return from_a_matmul and fusion.program.in_an_mlp
 
     def _statement_of(self, node: Node) -> fx.Node:
         """The one whose tensor an op's result takes the place of."""
