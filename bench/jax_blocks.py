@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import xnorm_jax
@@ -14,6 +15,7 @@ from bench.block_sizes import DEPTH, Block
 from bench.catalogue import EPS
 
 GPU = jax.default_backend() == "gpu"
+SAMPLE = 1_000_003
 
 
 def _norm(x: Array, weight: Array, offset: float) -> Array:
@@ -62,10 +64,11 @@ def _parameter_shapes(block: Block) -> dict[str, tuple[int, ...]]:
 
 class Step:
     def __init__(self, block: Block, contender: str) -> None:
-        keys = iter(jax.random.split(jax.random.key(0), 64))
+        rng = np.random.default_rng(0)
 
         def normal(shape: tuple[int, ...], scale: float = 1.0) -> Array:
-            return jax.random.normal(next(keys), shape, jnp.bfloat16) * scale
+            """A sample, repeated. `jax.random` would take seconds to compile for each shape."""
+            return jnp.asarray(np.resize((rng.standard_normal(SAMPLE) * scale).astype(jnp.bfloat16), shape))
 
         shapes = _parameter_shapes(block)
         layers = [{name: normal(s, s[0] ** -0.5) for name, s in shapes.items()} for _ in range(DEPTH)]

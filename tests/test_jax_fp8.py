@@ -351,10 +351,13 @@ def test_on_a_gpu(leading, inner, outer, dtype, gpu):
 
 
 @pytest.mark.gpu
-def test_xla_picks_the_fp8_matmul_of_cublas_and_moves_no_factor(gpu):
+def test_xla_multiplies_in_fp8_and_moves_no_factor(gpu):
+    """Its autotuner chooses between cuBLAS and a kernel of its own."""
     shapes = jax.eval_shape(lambda: inputs((4096,), "bfloat16", 2048, 1024))
     text = jax.jit(step(lambda x, w: dot(x, w, backend="triton"))).lower(*shapes).compile().as_text()
-    assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 3
+    in_fp8 = set(re.findall(r"(%\S+) = f8e4m3fn", text))
+    own = [pair for pair in re.findall(r" dot\((%[^,]+), (%[^)]+)\)", text) if in_fp8.issuperset(pair)]
+    assert text.count('custom_call_target="__cublas$lt$matmul$f8"') + len(own) == 3, text
     assert not re.search(r"= f8e4m3fn\S* (transpose|copy|pad)\(", text)
 
 

@@ -38,7 +38,8 @@ def _blocks(p: Planner) -> None:
     """First whatever takes in whole groups, rows or columns, and then the tiles that write."""
     width, block = p.form.width, p.steps[-1].block
     made = _measure_all(p)
-    reads, tiling = p.inputs + made, _tuning.blocks(p.work, block, p.device)
+    reads, packing = p.inputs + made, p.job.program.outputs["y"].span or 1
+    tiling = _tuning.blocks(p.work, packing, p.device)
     if block == (None, None):
         maxima = [
             p.batch_scratch("row_maxima", "float32", width, Blocks(1, tiling.chunk, transposed=True)),

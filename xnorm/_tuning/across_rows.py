@@ -7,15 +7,15 @@ from xnorm._tuning.tiling import Tiling, power_of_two
 from xnorm._tuning.work import Work
 
 SIDE = 128  # of a square tile: transposed, each of its rows fills a line of the cache
-THREADS = 128
-ROW_RUN = 8  # all that a thread has of a full tile
+# Fewer threads share more of the work on each scale. Four-bit values take more registers, and so more threads.
+THREADS = {1: 128, 2: 256}  # by the values in a byte
+THREADS_ACROSS = 8  # a tile's row, each with the 16 values of one store
 
 
-def blocks(work: Work, block: tuple[int | None, int | None] | None, device: Device) -> Tiling:
-    """For a last step that takes this block together, or that only needs its groups to be whole."""
+def blocks(work: Work, packing: int, device: Device) -> Tiling:
     chunk = max(min(SIDE, power_of_two(work.width)), work.scale_group or 1)
-    warps = THREADS // device.warp
-    return Tiling(work.width, work.width, chunk, rows=SIDE, warps=warps, row_run=ROW_RUN, scales="runs")
+    warps, run = THREADS[packing] // device.warp, SIDE * THREADS_ACROSS // THREADS[packing]
+    return Tiling(work.width, work.width, chunk, rows=SIDE, warps=warps, row_run=run, scales="runs")
 
 
 def join_maxima(width: int) -> Tiling:
