@@ -7,7 +7,7 @@ from xnorm._tuning.tiling import Tiling, power_of_two
 from xnorm._tuning.work import Work
 
 SIDE = 128  # of a square tile: transposed, each of its rows fills a line of the cache
-# Fewer threads share more of the work on each scale. Four-bit values take more registers, and so more threads.
+# Fewer threads repeat less of the work on each scale, but four-bit values need the registers of more.
 THREADS = {1: 128, 2: 256}  # by the values in a byte
 THREADS_ACROSS = 8  # a tile's row, each with the 16 values of one store
 
