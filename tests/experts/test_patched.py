@@ -46,14 +46,24 @@ def test_a_model_keeps_its_outputs_and_gradients(family, device, dtype):
 
 
 @pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=[] if name == "qwen3_moe" else pytest.mark.sweep) for name in FAMILIES],
+    ("family", "device"),
+    [
+        *[
+            pytest.param(name, "cpu", marks=[] if name == "qwen3_moe" else pytest.mark.sweep)
+            for name in FAMILIES
+        ],
+        *[pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in FAMILIES],
+    ],
 )
-def test_a_whole_patched_model(family):
-    model = tiny(family, num_hidden_layers=2)
-    plain, report = step(model), xnorm_torch.patch(model, backend="interpret")
+def test_a_whole_patched_model(family, device):
+    model = tiny(family, device=device, num_hidden_layers=2)
+    plain, report = (
+        step(model),
+        xnorm_torch.patch(model, backend="interpret" if device == "cpu" else "triton"),
+    )
     assert sum(name.endswith(".experts") for name in report.swapped) == 2
-    assert_close(step(model), plain)
+    assert_close(got := step(model), plain)
+    assert_same_bits(step(model), got)
 
 
 LAYOUTS = {

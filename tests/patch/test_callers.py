@@ -483,6 +483,7 @@ def test_per_sample_gradients(programs):
     assert programs == ["rms_norm rope"] * 2
 
 
+@pytest.mark.sweep
 def test_compiles_and_exports():
     stock, inputs = Attention(), tokens()
     ours, _ = patched_copy(stock)

@@ -4,7 +4,7 @@
     forward     the implementation
     internals   transformers' private API
 
-Those import transformers, so they are imported only once a module has shown that it is there.
+The last imports transformers, so all are imported only once a module has shown that it is there.
 """
 
 from __future__ import annotations
