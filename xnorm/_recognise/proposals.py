@@ -69,7 +69,9 @@ def _affines(target: Expr, group_size: int | None) -> Place:
 def _glus(target: Expr) -> Place:
     """A limit is a constant in a comparison, and `alpha` a coefficient in a sigmoid."""
     bounds = sorted({abs(argument.constant) for argument in target.arguments("is_positive")})
-    limits = [(limit, after) for limit in bounds[:1] for after in (False, True)] or [(None, False)]
+    limits: list[tuple[float | None, bool]] = [(None, False)]
+    if bounds:
+        limits = [(bounds[0], after) for after in (False, True)]
     alphas = {c for argument in target.arguments("sigmoid") for c in argument.terms.values()}
     activations = [("silu", alpha) for alpha in (1.0, *sorted(alphas - {1.0}, key=abs))]
     activations += [(name, 1.0) for name in ACTIVATIONS if name not in ("silu", "quick_gelu")]
