@@ -154,7 +154,7 @@ def test_wide_loads_and_no_spills(case, target, tmp_path):
         for quick in [target == "sm_90" and name in ("combine", "tiles_both")]
     ],
 )
-def test_experts_and_formats(name, target, tmp_path, request):
+def test_experts_and_formats(name, target, tmp_path):
     case, device = ACROSS_ROWS[name], DEVICES[target]
     dtype = getattr(case.options.get("quant"), "dtype", None)
     if dtype in ("float8_e4m3fn", "mxfp8", "nvfp4") and "float8_e4m3fn" not in device.quant_dtypes:
@@ -162,8 +162,6 @@ def test_experts_and_formats(name, target, tmp_path, request):
             kernels(case, device)
     else:
         assert not any(unpinned_instructions(kernel) for _, kernel in compiled(case, device))
-        if name == "nvfp4_swizzled_both" and target in ("sm_100", "sm_120"):
-            request.applymarker(pytest.mark.xfail(reason="with Triton 3.8, it spills up to 24 bytes"))
         assert_good_code(case, device, tmp_path)
 
 
