@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import AxisType
 
 from bench.catalogue import DROPOUT, EPS
-from bench.ops import Op, as_tuple, vmapped, xnorm_op
+from bench.ops import Op, as_tuple, per_token, vmapped, xnorm_op
 from bench.workloads import QUANT_MAX, Workload
 
 
@@ -111,6 +111,7 @@ BUILDERS: dict[str, Callable[[Workload], Op]] = {
     "xla": xla,
     "xnorm-jax": ours,
     "xnorm-jax+vmap": lambda w: vmapped(jax.vmap, ours(w), w),
+    "xnorm-jax+tokens": lambda w: per_token(jax.vmap, ours(w), w),
     "xnorm-jax+mesh": ours,
     "xnorm-jax+automesh": ours,
 }

@@ -38,7 +38,7 @@ def xnorm_op(frontend: ModuleType, w: Workload, backend: str) -> Op:
 def vmapped(vmap: Callable[..., Op], op: Op, w: Workload) -> Op:
     """The same work as `op`, with the rows split into batches that share the parameters."""
     batches = math.gcd(w.shape[0], 4)
-    batched_op = vmap(op, tuple(0 if w.is_batched(name) else None for name in w.inputs))
+    batched_op = per_token(vmap, op, w)
 
     def call(*inputs: Any) -> tuple[Any, ...]:
         split = [
@@ -48,6 +48,11 @@ def vmapped(vmap: Callable[..., Op], op: Op, w: Workload) -> Op:
         return tuple(array.reshape(*w.shape[:-1], -1) for array in as_tuple(batched_op(*split)))
 
     return call
+
+
+def per_token(vmap: Callable[..., Op], op: Op, w: Workload) -> Op:
+    """The same work as `op`, mapped over the first axis. With two axes, it sees one row at a time."""
+    return vmap(op, tuple(0 if w.is_batched(name) else None for name in w.inputs))
 
 
 def as_tuple(outputs: Any) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ TRANSFORMED = (
     "xnorm-torch+compile",
     "xnorm-torch+vmap",
     "xnorm-jax+vmap",
+    "xnorm-jax+tokens",
     "xnorm-jax+mesh",
     "xnorm-jax+automesh",
 )
@@ -169,7 +170,7 @@ SUITES = {
         modes=("forward",),
     ),
     "transforms": Suite(
-        "torch.compile, vmap and a one-device mesh, against the plain call",
+        "torch.compile, vmap over batches or tokens, and a one-device mesh, against the plain call",
         OURS + TRANSFORMED,
         {"device": ["rms-16384x4096", "gate_rms-12288x5120", "add_rms-8192x7168", "swiglu-4096x11008"]},
     ),

@@ -157,6 +157,33 @@ def test_vmap_over_a_sharded_axis(types):
         assert not run_and_check(function, place(mesh, P("a", "b"), arrays), reference, arrays)
 
 
+@pytest.mark.sweep
+@every_mesh
+@pytest.mark.parametrize("op", ["rms", "block"])
+@pytest.mark.parametrize("weights", [None, 0])
+def test_vmap_over_sharded_tokens(weights, op, types):
+    mesh, (x, z, w) = make_mesh(types), inputs(2, 4)
+    function, reference = (
+        jax.vmap(jax.vmap(bind(xnorm_jax, op, b), (0, 0, None)), (0, 0, weights))
+        for b in ("interpret", "native")
+    )
+    arrays = x, z, w if weights is None else x[:, 0]
+    specs = P("a", "b"), P("a", "b"), P() if weights is None else P("a")
+    with jax.set_mesh(mesh):
+        assert not run_and_check(function, jax.device_put(arrays, specs), reference, arrays)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_vmap_that_names_a_mesh_axis_around_shard_map(check_vma):
+    mesh, arrays, specs = make_mesh(AUTO), inputs(2, 4), (P("b"), P("b"), P())
+    function, reference = (bind(xnorm_jax, "layer_gated", backend) for backend in ("interpret", "native"))
+    function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=P("b"), check_vma=check_vma)
+    function = jax.vmap(function, (0, 0, None), spmd_axis_name="a")
+    with jax.set_mesh(mesh):
+        assert not run_and_check(function, place(mesh, P("a", "b"), arrays), reference, arrays)
+
+
 @every_mesh
 @pytest.mark.parametrize("manual", [("a", "b"), ("a",)], ids=["fully", "partly"])
 @pytest.mark.parametrize("check_vma", [True, False])

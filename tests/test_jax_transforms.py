@@ -45,6 +45,25 @@ def launches(function, *arrays):
     return text.count("@triton_kernel_call") + text.count("_callback(")
 
 
+def written(function, *arrays):
+    """The size of each array that each launch writes."""
+
+    def walk(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name in ("pure_callback", "triton_kernel_call"):
+                yield [variable.aval.size for variable in equation.outvars]
+            for body in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from walk(body)
+
+    return [*walk(jax.make_jaxpr(function)(*arrays))]
+
+
+def over_tokens(function, depth):
+    for _ in range(depth):
+        function = jax.vmap(function, (0, 0, None))
+    return function
+
+
 @every_op
 def test_grad_without_jit_on_numpy_inputs(op, backend):
     assert_close(*(jax.grad(scalar(bind(xnorm_jax, op, b)), ALL)(*inputs(3)) for b in (backend, "native")))
@@ -78,6 +97,36 @@ def test_nested_vmap(weights_outside, op, backend):
     arrays = x, z, np.stack([w, -w, w + 1])
     assert_as_native(lambda f: jax.value_and_grad(scalar(nested(f)), ALL), op, backend, *arrays)
     assert launches(nested(bind(xnorm_jax, op, backend)), *arrays) == 1
+
+
+@pytest.mark.parametrize(
+    "op", [op if op in ("rms", "block") else pytest.param(op, marks=pytest.mark.sweep) for op in OPS]
+)
+def test_grad_of_a_vmap_over_tokens_has_the_launches_of_the_plain_call(op, backend):
+    function, arrays = bind(xnorm_jax, op, backend), inputs(2, 300)
+    plain, mapped = (written(jax.grad(scalar(over_tokens(function, n)), ALL), *arrays) for n in (0, 2))
+    assert mapped == plain != []
+
+
+@pytest.mark.sweep
+@every_op
+@pytest.mark.parametrize("between", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"])
+def test_gradients_of_a_vmap_over_tokens(between, op, backend):
+    def transform(f):
+        loss = scalar(over_tokens(between(over_tokens(f, 1)), 1))
+        per_example = jax.vmap(jax.grad(scalar(between(over_tokens(f, 1))), ALL), (0, 0, None))
+        penalty = jax.grad(lambda *a: sum((g**2).sum() for g in jax.grad(loss, ALL)(*a)), 2)
+        return lambda *arrays: [g(*arrays) for g in (jax.grad(loss, ALL), per_example, penalty)]
+
+    assert_as_native(transform, op, backend, *inputs(2, 3))
+
+
+@pytest.mark.sweep
+@every_op
+@pytest.mark.parametrize("axes", [(0, None, None), (None, 1, None)], ids=str)
+def test_the_gradient_of_rows_that_the_examples_share(axes, op, backend):
+    arrays = [a if at is None else np.stack([a, -a], at) for a, at in zip(inputs(3), axes, strict=True)]
+    assert_as_native(lambda f: jax.grad(scalar(jax.vmap(f, axes)), ALL), op, backend, *arrays)
 
 
 def test_vmap_over_quant_operands(backend):

@@ -7,18 +7,20 @@ each array is cast once for each way that it is multiplied.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import NamedSharding, PartitionSpec
 
 from xnorm import Quant, Quantized, _ops
 from xnorm._passes import passes
-from xnorm._program import Arrays, Job, Program, row_shape, shapes_of
+from xnorm._program import Arrays, Job, Program, gradients, row_shape, shapes_of
 from xnorm._recipes import RECIPES
 from xnorm._request import answer
 from xnorm._steps.read import Read
@@ -105,24 +107,55 @@ def _products(setting: _Setting, inputs: Arrays, weights: list[Array]) -> tuple[
     return _results(setting, outputs, rows, [_cast_weight(setting, w)[1] for w in weights])
 
 
+# One call that `jit` has cached may be differentiated for some inputs here, and for others there. JAX then
+# remembers only the latest tree of residuals, and which of those were inputs, and uses that for both. So
+# neither may depend on which gradients are wanted. Only the residuals' shapes can say so.
+
+
+@jax.tree_util.register_static
+class _Static(tuple):  # type: ignore[type-arg]
+    """Plain values that ride along with the residuals, and are the same whichever gradients are wanted."""
+
+
+def _as_shape(flags: Iterable[bool]) -> Array:
+    """An empty residual, with the flags as its axes after the first."""
+    return jnp.zeros((0, *map(int, flags)), bool)
+
+
+def _kept_if(needed: bool, array: Array) -> Array:
+    """A residual that only some gradients need. It is never the array itself."""
+    return jnp.copy(array) if needed else lax.slice(array, [0] * array.ndim, [0] * array.ndim)
+
+
+def _keep(program: Program, primals: Any, outputs: Arrays) -> tuple[_Static, Array, Arrays]:
+    """The inputs' dtypes, which of them want a gradient, and what the program's backward pass needs."""
+    arrays = {name: primal.value for name, primal in primals.items()} | outputs
+    wanted = [name for name, primal in primals.items() if primal.perturbed]
+    always, now, ever = (gradients.kept(program, names) for names in ([], wanted, primals))
+    return (
+        _Static((name, str(primal.value.dtype)) for name, primal in primals.items()),
+        _as_shape(primal.perturbed for primal in primals.values()),
+        {name: arrays[name] if name in always else _kept_if(name in now, arrays[name]) for name in ever},
+    )
+
+
 def _products_forward(setting: _Setting, primals: Any, weights: Any) -> Any:
-    """See `_transforms` for what the residuals may depend on."""
     inputs, values = _first_order_only(custom_vjp_primal_tree_values((primals, weights)))
     trains_input = any(primal.perturbed for primal in primals.values())
     trains_weight = any(w.perturbed for w in weights)
     outputs, rows, columns = _cast_input(setting, inputs, transposed=trains_weight, for_backward=True)
     by_rows, by_columns = zip(*[_cast_weight(setting, w) for w in values], strict=True)
     return _results(setting, outputs, rows, by_columns), (
-        _transforms.keep(setting.program, primals, outputs),
-        jax.tree.map(functools.partial(_transforms.kept_if, trains_weight), columns or rows),
-        jax.tree.map(functools.partial(_transforms.kept_if, trains_input), by_rows),
-        _transforms.Static(str(w.dtype) for w in values),
-        [_transforms.as_shape([w.perturbed]) for w in weights],
+        _keep(setting.program, primals, outputs),
+        jax.tree.map(functools.partial(_kept_if, trains_weight), columns or rows),
+        jax.tree.map(functools.partial(_kept_if, trains_input), by_rows),
+        _Static(str(w.dtype) for w in values),
+        [_as_shape([w.perturbed]) for w in weights],
     )
 
 
 def _products_backward(setting: _Setting, residuals: Any, cotangents: Any) -> Any:
-    (kept, x_columns, weights, dtypes, flags), (dys, incoming) = residuals, cotangents
+    (of_program, x_columns, weights, dtypes, flags), (dys, incoming) = residuals, cotangents
     casts, terms, d_weights = RECIPES[setting.recipe], [], []
     for dy, w, dtype, flag in zip(dys, weights, dtypes, flags, strict=True):
         d_weight, trains_input, trains_weight = None, w.values.size, flag.shape[1]
@@ -138,7 +171,10 @@ def _products_backward(setting: _Setting, residuals: Any, cotangents: Any) -> An
         incoming = incoming | {"y": sum(terms[1:], terms[0]).astype(setting.dtype).reshape(setting.shape)}
     job = _transforms.job_for(setting.program, for_backward=False)
     readers = _transforms.Readers(spare=setting.program.in_an_mlp)
-    return *_transforms.pull_back(job, setting.backend, readers, kept, incoming), d_weights
+    inputs, trained, kept = of_program
+    wanted = dict(itertools.compress(inputs, trained.shape[1:]))
+    found = _transforms.pull_back(job, setting.backend, readers, wanted, kept, incoming)
+    return {name: found.get(name) for name, _ in inputs}, d_weights
 
 
 _products.defvjp(_products_forward, _products_backward, symbolic_zeros=True)
