@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -169,6 +170,24 @@ def test_frozen_weights_get_no_gradient_kernel(backend):
     with launches() as seen:
         xnorm_torch.layer_norm_gated(x.requires_grad_(), w, z, w, backend=backend).sum().backward()
     assert seen == ["forward", "backward"]
+
+
+def test_one_graph_is_pulled_back_from_each_output_in_turn(backend):
+    def gradients_by(backend, arrays):
+        y, total = xnorm_torch.add_rms_norm(*arrays, backend=backend)
+        losses = y.sin().sum(), total.sin().sum(), (y * total).sum()
+        return [torch.autograd.grad(loss, arrays[:2], retain_graph=True)[0] for loss in losses * 2]
+
+    arrays = inputs(backend, 3, grad=True)
+    torch.testing.assert_close(gradients_by(backend, arrays), gradients_by("native", arrays))
+
+
+def test_a_recorded_call_does_not_keep_its_result_alive(backend):
+    x, _, w = inputs(backend, 3, grad=True)
+    y = xnorm_torch.rms_norm(x, w, backend=backend)
+    node, result = y.grad_fn, weakref.ref(y)
+    del y
+    assert node is not None and result() is None
 
 
 def test_inference_and_deterministic_modes(backend):

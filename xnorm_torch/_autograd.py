@@ -7,7 +7,7 @@ forward mode, but Dynamo rejects it. The custom op serves tracers, but its `jvp`
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,11 +34,24 @@ def run(job: Job, backend: str, inputs: Arrays) -> Arrays:
     return named(job.names, Transformable.apply(job, backend, tuple(inputs), *with_tensors(inputs).values()))
 
 
-class Rules:
-    """How to differentiate one job. `trained` has the inputs that may need a gradient."""
+class _WayBack(NamedTuple):
+    """What follows from which inputs need a gradient, and which outputs have one."""
 
-    def __init__(self, job: Job, backend: str, inputs: Arrays, trained: Collection[str]) -> None:
-        self.job, self.backend, self.inputs = job, backend, tuple(inputs)
+    backward: gradients.Backward | None  # None if no gradient comes in
+    incoming: dict[str, int]  # the names that it knows those by, each with its output's place
+    wanted: list[str]
+
+
+class Rules:
+    """How to differentiate one job.
+
+    `trained` has the inputs that may need a gradient, and `returned` the outputs that autograd gets.
+    """
+
+    def __init__(
+        self, job: Job, backend: str, inputs: Arrays, trained: Collection[str], returned: Sequence[str]
+    ) -> None:
+        self.job, self.backend, self.inputs, self.returned = job, backend, tuple(inputs), returned
         self.carriers = gradients.differentiable_outputs(job)
         self._dtypes = {name: dtype_of(inputs[name]) for name in job.program.differentiable if name in inputs}
         kept = gradients.kept(job.program, trained)
@@ -47,27 +60,27 @@ class Rules:
         self._kept = self.inputs if job.backward or self._measures_again else kept
         self._numbers = [name for name in self._kept if isinstance(inputs.get(name), (float, int))]
         self._kept = [name for name in self._kept if name not in self._numbers]
-        self._backward: dict[tuple[Any, ...], gradients.Backward] = {}
+        self._constant = [name for name in returned if name.rstrip(AGAIN) not in self.carriers]
+        self._ways_back: dict[tuple[Any, ...], _WayBack] = {}
 
-    def record(self, ctx: Any, arrays: Arrays, returned: Sequence[str]) -> None:
-        """Prepare `ctx`. `arrays` has the inputs and outputs; autograd gets those named in `returned`."""
+    def record(self, ctx: Any, arrays: Arrays) -> None:
+        """Prepare `ctx`. `arrays` has the inputs and outputs."""
+        ctx.rules = self
         ctx.save_for_backward(*[arrays[name] for name in self._kept])
+        ctx.set_materialize_grads(False)
         if self._numbers:
             ctx.numbers = {name: arrays[name] for name in self._numbers}
-        ctx.set_materialize_grads(False)
-        ctx.rules, ctx.returned = self, returned
-        if len(returned) > len(self.carriers):
-            others = [name for name in returned if name.rstrip(AGAIN) not in self.carriers]
-            ctx.mark_non_differentiable(*(arrays[name] for name in others))
+        if self._constant:
+            ctx.mark_non_differentiable(*[arrays[name] for name in self._constant])
 
     def pull_back(self, ctx: Any, needed: Sequence[bool], incoming: Sequence[Any]) -> list[Any]:
         """The gradient of each input, in order. Those that are not `needed` are not computed."""
-        kept, cotangents = named(self._kept, ctx.saved_tensors), named(ctx.returned, incoming)
+        kept = named(self._kept, ctx.saved_tensors)
         if self._numbers:
             kept.update(ctx.numbers)
         rule = self._second_order if self.job.backward else self._first_order
-        found = rule(tuple(needed), kept, cotangents)
-        return [found.get(name) if need else None for name, need in zip(self.inputs, needed, strict=True)]
+        found = rule(needed, kept, incoming)
+        return [found.get(name) for name in self.inputs]
 
     def push_forward(self, inputs: Arrays, tangents: Arrays) -> Arrays:
         """The outputs' tangents, by transposing reverse mode, since forward mode does not nest."""
@@ -77,34 +90,35 @@ class Rules:
         push = torch.func.vjp(transposed, {name: torch.zeros_like(a) for name, a in outputs.items()})[1]
         return push((tangents,))[0]
 
-    def _first_order(self, needed: tuple[bool, ...], kept: Arrays, cotangents: Arrays) -> Arrays:
-        incoming: Arrays = {}
-        for name, cotangent in cotangents.items():
-            if cotangent is not None and (name := name.rstrip(AGAIN)) in self.carriers:
-                while name in incoming:
-                    name += AGAIN
-                incoming[name] = cotangent
-        wanted = [
-            name for name, need in zip(self.inputs, needed, strict=True) if need and name in self._dtypes
-        ]
+    def _first_order(self, needed: Sequence[bool], kept: Arrays, incoming: Sequence[Any]) -> Arrays:
+        key = *needed, *[gradient is None for gradient in incoming]
+        way = self._ways_back.get(key) or self._ways_back.setdefault(key, self._way_back(needed, incoming))
+        backward, places, wanted = way
         found = {}
-        if incoming:
-            key = needed, *incoming
-            if key not in self._backward:
-                dtypes = {name: self._dtypes[name] for name in wanted}
-                self._backward[key] = gradients.Backward(self.job, dtypes, incoming)
+        if backward:
             if self._measures_again:
-                job = forward_job(self.job.program, for_backward=True)._replace(
-                    batch_axes=self.job.batch_axes
-                )
-                kept = kept | run(job, self.backend, kept)
-            found = self._backward[key].gradients(self._run, NAMESPACE, kept, incoming)
+                job = forward_job(self.job.program, for_backward=True)
+                kept = kept | run(job._replace(batch_axes=self.job.batch_axes), self.backend, kept)
+            cotangents = {name: incoming[place] for name, place in places.items()}
+            found = backward.gradients(self._run, NAMESPACE, kept, cotangents)
         if len(found) < len(wanted):
             found = {name: torch.zeros_like(kept[name]) for name in wanted if name in kept} | found
         return found
 
-    def _second_order(self, needed: tuple[bool, ...], inputs: Arrays, cotangents: Arrays) -> Arrays:
-        cotangents = {name: cotangent for name, cotangent in cotangents.items() if cotangent is not None}
+    def _way_back(self, needed: Sequence[bool], incoming: Sequence[Any]) -> _WayBack:
+        places: dict[str, int] = {}
+        for place, name in enumerate(self.returned):
+            if incoming[place] is not None and (name := name.rstrip(AGAIN)) in self.carriers:
+                while name in places:
+                    name += AGAIN
+                places[name] = place
+        wanted = {
+            n: self._dtypes[n] for n, need in named(self.inputs, needed).items() if need and n in self._dtypes
+        }
+        return _WayBack(gradients.Backward(self.job, wanted, places) if places else None, places, [*wanted])
+
+    def _second_order(self, needed: Sequence[bool], inputs: Arrays, incoming: Sequence[Any]) -> Arrays:
+        cotangents = {name: a for name, a in named(self.returned, incoming).items() if a is not None}
         varied = [name for name, need in named(self.inputs, needed).items() if need]
         return self._vjp(inputs, varied, list(cotangents))[1](cotangents)[0] if cotangents else {}
 
@@ -142,19 +156,23 @@ def eager(job: Job, backend: str, inputs: Arrays, runner: Runner) -> Callable[[A
     """A forward job whose launches are ready, as a function of its inputs and sizes that autograd records."""
     returned = [name for name in job.names if name not in job.program.measured]
     trained = [name for name, a in inputs.items() if getattr(a, "requires_grad", False)]
-    rules, apply = Rules(job, backend, inputs, trained), _private.plain_apply(Eager)
-    return lambda inputs, sizes: named(returned, apply((rules, runner, sizes, returned), *inputs.values()))
+    rules, apply = Rules(job, backend, inputs, trained, returned), _private.plain_apply(Eager)
+
+    def recorded(arrays: Arrays, sizes: Any) -> Arrays:
+        apply((rules, runner, arrays, sizes), *arrays.values())
+        return arrays  # the runner has added the outputs, and autograd has marked those very tensors
+
+    return recorded
 
 
 class Eager(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, prepared: tuple[Rules, Runner, Any, list[str]], *values: Any
-    ) -> tuple[torch.Tensor, ...]:
-        rules, runner, sizes, returned = prepared
-        arrays = runner.run(named(rules.inputs, values), sizes)
-        rules.record(ctx, arrays, returned)
-        return tuple([arrays[name] for name in returned])
+    def forward(ctx: Any, call: tuple[Rules, Runner, Arrays, Any], *_: Any) -> tuple[torch.Tensor, ...]:
+        """The inputs follow one by one, for autograd to see."""
+        rules, runner, inputs, sizes = call
+        arrays = runner.run(inputs, sizes)
+        rules.record(ctx, arrays)
+        return tuple([arrays[name] for name in rules.returned])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
@@ -185,7 +203,7 @@ class Transformable(torch.autograd.Function):
             name: tangent for name, tangent in named(names, tangents[3:]).items() if tangent is not None
         }
         pushed = ctx.rules.push_forward(named(names, ctx.saved_tensors), moving)
-        return tuple(pushed.get(name) for name in ctx.returned)
+        return tuple(pushed.get(name) for name in ctx.rules.returned)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], job: Job, backend: str, names: Any, *values: Any) -> Any:
@@ -194,7 +212,7 @@ class Transformable(torch.autograd.Function):
 
 
 def _record(ctx: Any, job: Job, backend: str, inputs: Arrays, outputs: Sequence[torch.Tensor]) -> None:
-    Rules(job, backend, inputs, inputs).record(ctx, inputs | named(job.names, outputs), job.names)
+    Rules(job, backend, inputs, inputs, job.names).record(ctx, inputs | named(job.names, outputs))
 
 
 def _batched(size: int, job: Job, backend: str, inputs: Arrays, in_axes: Sequence[int | None]) -> list[Any]:

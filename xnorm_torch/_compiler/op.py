@@ -37,8 +37,9 @@ def _run(
         results = [*map(by_formula(job, inputs).__getitem__, names)]
     elif (readers > 1 or reuses) and needs_grad(inputs):
         kind = _autograd.ReusingRules if reuses else _autograd.Rules
-        rules = kind(job, backend, inputs, [name for name, a in inputs.items() if a.requires_grad])
-        results = [*_Shared.apply(rules, ["y" + AGAIN * n for n in range(readers)] + sums, *inputs.values())]
+        trained = [name for name, a in inputs.items() if a.requires_grad]
+        rules = kind(job, backend, inputs, trained, ["y" + AGAIN * n for n in range(readers)] + sums)
+        results = [*_Shared.apply(rules, *inputs.values())]
     else:
         results = [*map(_op.call(job, backend, inputs).__getitem__, names)]
     if with_sum and not _sum_needs_grad(program, inputs):
@@ -55,18 +56,16 @@ class _Shared(torch.autograd.Function):
     """Gives each reader its own view of `y`, so that the backward kernel adds up their gradients."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rules: _autograd.Rules, returned: list[str], *values: Any
-    ) -> tuple[torch.Tensor, ...]:
-        inputs = named(rules.inputs, values)
+    def forward(ctx: Any, rules: _autograd.Rules, *values: Any) -> tuple[torch.Tensor, ...]:
+        inputs, returned = named(rules.inputs, values), rules.returned
         arrays = inputs | _op.call(rules.job, rules.backend, inputs)
         arrays |= {name: arrays["y"].view_as(arrays["y"]) for name in returned if name.rstrip(AGAIN) == "y"}
-        rules.record(ctx, arrays, returned)
+        rules.record(ctx, arrays)
         return tuple(arrays[name] for name in returned)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
-        return None, None, *ctx.rules.pull_back(ctx, ctx.needs_input_grad[2:], incoming)
+        return None, *ctx.rules.pull_back(ctx, ctx.needs_input_grad[1:], incoming)
 
 
 torch.library.define(
