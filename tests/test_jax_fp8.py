@@ -217,7 +217,7 @@ def casts(f, *given):
 
     def walk(jaxpr):
         for equation in jaxpr.eqns:
-            if equation.primitive.name != "custom_vmap_call":
+            if equation.primitive.name != "xnorm_job":
                 for inner in jax.extend.core.jaxprs_in_params(equation.params):
                     yield from walk(inner)
             elif any(result.aval.dtype == "float8_e4m3fn" for result in equation.outvars):

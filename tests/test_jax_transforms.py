@@ -167,6 +167,19 @@ def test_second_derivatives(op, backend):
     assert_as_native(transform, op, backend, *inputs(1))
 
 
+@pytest.mark.parametrize("first", [0, 1], ids=["through_the_op", "beside_it"])
+def test_second_derivatives_of_a_scan(first, backend):
+    def transform(f):
+        def loss(x, z, w):
+            return jax.lax.scan(lambda total, row: (total + jnp.sin(f(row, row, w) * z).sum(), None), 0.0, x)[
+                0
+            ]
+
+        return jax.grad(scalar(jax.grad(loss, first)), 2)
+
+    assert_as_native(transform, "rms", backend, *inputs(2))
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_forward_mode_points_to_the_native_backend(wrap, backend):
     x, z, w = inputs(2)

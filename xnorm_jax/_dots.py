@@ -189,7 +189,7 @@ def _cast_input(
     wanted = [name for name in program.outputs if for_backward or name not in program.measured]
     job = Job(program, tuple((name, program.outputs[name].dtypes[0]) for name in wanted))
     native = setting.backend == "native"
-    outputs = by_formula(job, inputs) if native else _transforms.batchable(job, setting.backend, inputs)
+    outputs = by_formula(job, inputs) if native else _transforms.run_job(job, setting.backend, inputs)
     cast = answer(program, outputs)
     cast = cast[0] if "residual_out" in outputs else cast
     rows, columns = cast if transposed else (cast, None)

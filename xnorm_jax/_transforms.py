@@ -1,9 +1,11 @@
-"""The rules for JAX's transforms. Outermost first, a call passes through:
+"""A job as a primitive, with its rules for JAX's transforms. Beneath it, each device runs its shard.
 
-custom_jvp    first derivatives, as a linear primitive whose transpose is the backward kernels
-custom_jvp    derivatives of those, and of the forward pass beneath them, by the formula
-custom_vmap   a mapped axis becomes more rows, or the kernels' batch axis
-sharding      each device runs its shard
+vmap                 a mapped axis becomes more rows, or the kernels' batch axis
+first derivatives    a linear primitive, whose transpose is the backward kernels
+higher derivatives   of those, and of the forward pass beneath them, by the formula
+
+JAX's decorators would not do. `vmap` maps the backward pass of a `custom_vjp`, which then writes a shared
+weight's gradient for each example, and `scan` drops the rule of a `custom_jvp` when it is differentiated.
 """
 
 from __future__ import annotations
@@ -15,10 +17,10 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, unmapped_aval
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from xnorm._program import Arrays, Job, Program, Shape, forward_job, gradients, row_shape
+from xnorm._program import Arrays, Job, Program, forward_job, gradients, row_shape
 from xnorm._program.partition import numbered, under_vmap
 from xnorm._program.program import AGAIN
 from xnorm_jax import _sharding
@@ -42,7 +44,7 @@ def forward(job: Job, backend: str, readers: Readers, inputs: Arrays) -> Arrays:
         name: array if name in job.program.differentiable else jax.lax.stop_gradient(array)
         for name, array in _sharding.conform(job, inputs).items()
     }
-    outputs = _first_order(job, backend, readers, inputs)
+    outputs = run_job(job, backend, inputs, readers)
     return {
         name: array if name.rstrip(AGAIN) in carriers else jax.lax.stop_gradient(array)
         for name, array in outputs.items()
@@ -62,27 +64,6 @@ def job_for(program: Program, *, for_backward: bool) -> Job:
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _first_order(job: Job, backend: str, readers: Readers, inputs: Arrays) -> Arrays:
-    return for_readers(batchable(job, backend, inputs), readers)
-
-
-@functools.partial(_first_order.defjvp, symbolic_zeros=True)
-def _first_order_jvp(job: Job, backend: str, readers: Readers, primals: Any, tangents: Any) -> Any:
-    program, (inputs,), (given,) = job.program, primals, tangents
-    arrays = inputs | _higher_order(job_for(program, for_backward=True), backend, inputs)
-    results = for_readers({name: arrays[name] for name in job.names}, readers)
-    types = {name: jax.typeof(array).to_tangent_aval() for name, array in results.items()}
-    pushed: Arrays = {name: SymbolicZero(aval) for name, aval in types.items()}
-    moving = [name for name in program.differentiable if not isinstance(given[name], SymbolicZero)]
-    carried = {name: aval for name, aval in types.items() if name.rstrip(AGAIN) in program.carriers}
-    if moving and carried:
-        kept = {name: arrays[name] for name in gradients.kept(program, moving)}
-        operands = kept | {f"d_{name}": given[name] for name in moving}
-        pushed.update(zip(carried, _tangents(job, backend, readers, operands, carried), strict=True))
-    return results, pushed
-
-
 def pull_back(
     job: Job, backend: str, readers: Readers, wanted: Mapping[str, str], kept: Arrays, cotangents: Arrays
 ) -> Arrays:
@@ -99,105 +80,121 @@ def pull_back(
         return {}
 
     def run(one: Job, inputs: Arrays) -> Arrays:
-        return _higher_order(one._replace(over_gradient=readers.spare and "d_y" in inputs), backend, inputs)
+        return run_job(one._replace(over_gradient=readers.spare and "d_y" in inputs), backend, inputs)
 
     return gradients.Backward(job, wanted, incoming).gradients(run, NAMESPACE, kept, incoming)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _higher_order(job: Job, backend: str, inputs: Arrays) -> Arrays:
-    return batchable(job, backend, inputs)
+class _Call(NamedTuple):
+    """All but the arrays. JAX has those in flat lists, in the order of these names."""
+
+    job: Job
+    backend: str
+    readers: Readers | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
 
 
-@_higher_order.defjvp
-def _higher_order_jvp(job: Job, backend: str, primals: Any, tangents: Any) -> Any:
-    return _higher_order(job, backend, *primals), jax.jvp(
-        functools.partial(by_formula, job), primals, tangents
-    )[1]
+def run_job(job: Job, backend: str, inputs: Arrays, readers: Readers | None = None) -> Arrays:
+    """The derivatives of a job that has `readers` are the backward kernels. Any other has the formula's."""
+
+    def on_kernels(arrays: Arrays) -> Arrays:
+        return for_readers(_sharding.run(job, backend, arrays), readers or ANYONE)
+
+    jaxpr, outputs = jax.make_jaxpr(on_kernels, return_shape=True)(inputs)
+    call = _Call(job, backend, readers, tuple(sorted(inputs)), tuple(sorted(outputs)))
+    return _named(call.outputs, _job_p.bind(*jax.tree.leaves(inputs), call=call, body=jaxpr))
 
 
-def batchable(job: Job, backend: str, inputs: Arrays) -> Arrays:
-    op = jax.custom_batching.custom_vmap(lambda arrays: _sharding.run(job, backend, arrays))
-
-    @op.def_vmap
-    def _(size: int, mapped: Any, arrays: Arrays) -> Any:
-        lead, is_mapped = job.lead(arrays), mapped[0]
-        rows = row_shape(job, {lead: arrays[lead].shape[is_mapped[lead] :]})
-        wider, arrays = _with_axis(job, rows, arrays, is_mapped, size)
-        return batchable(wider, backend, arrays), dict.fromkeys(job.names, True)
-
-    return op(inputs)
+def _named(names: Sequence[str], values: Sequence[Any]) -> Arrays:
+    return dict(zip(names, values, strict=True))
 
 
-def _with_axis(
-    job: Job, rows: Shape, arrays: Arrays, mapped: Mapping[str, bool], size: int, mesh_axis: Any = None
-) -> tuple[Job, Arrays]:
-    """The job and its arrays for a new axis before these rows. Those that are `mapped` have it in front."""
-    job, numbers = numbered(NAMESPACE, job, None, rows, split=_sharding.may_split(arrays))
-    arrays, mapped = arrays | vary(numbers, like=arrays), {**mapped, **dict.fromkeys(numbers, False)}
+def _vmap(axis: Any, values: Sequence[Any], places: Sequence[int | None], *, call: _Call, body: Any) -> Any:
+    if all(place is None for place in places):
+        return _job_p.bind(*values, call=call, body=body), [None] * len(call.outputs)
+    arrays = _named(call.inputs, values)
+    mapped = {name: place for name, place in _named(call.inputs, places).items() if place is not None}
+    arrays |= {name: jnp.moveaxis(arrays[name], place, 0) for name, place in mapped.items()}
+    lead = call.job.lead(arrays)
+    rows = row_shape(call.job, {lead: arrays[lead].shape[lead in mapped :]})
+    job, numbers = numbered(NAMESPACE, call.job, arrays[lead], rows, split=_sharding.may_split(arrays))
+    arrays |= numbers
+
     # What broadcasts, such as a token's rope, can follow more rows. A batch axis would copy the weight.
-    following = [name for name in arrays if mapped[name] and job.program.operand(name).kind == "broadcast"]
-    wider, names = under_vmap(job, mapped | dict.fromkeys(following, False))
-    if not wider.batch_axes:
-        arrays |= {n: jnp.expand_dims(arrays[n], range(1, len(rows) + 2 - arrays[n].ndim)) for n in following}
-    return wider, arrays | {
-        n: batching.broadcast(arrays[n], size, 0, mesh_axis) for n in names if not mapped[n]
-    }
+    following = [name for name in mapped if job.program.operand(name).kind == "broadcast"]
+    job, widened = under_vmap(job, {name: name in mapped and name not in following for name in arrays})
+    for name in () if job.batch_axes else following:
+        arrays[name] = jnp.expand_dims(arrays[name], range(1, len(rows) + 2 - arrays[name].ndim))
+    for name in widened:
+        if name not in mapped:
+            arrays[name] = batching.broadcast(arrays[name], axis.size, 0, axis.explicit_mesh_axis)
+    outputs = run_job(job, call.backend, vary(arrays, like=arrays), call.readers)
+    return [outputs[name] for name in call.outputs], [0] * len(outputs)
 
 
-# The linear map from the tangents of a job's inputs to those of its results. It is never computed, only
-# transposed. A `custom_vjp` would do as much, but `vmap` maps its backward pass, which then writes a shared
-# weight's gradient for each example. This is mapped before it is transposed, so the examples are just rows.
+def _jvp(values: Sequence[Any], tangents: Sequence[Any], *, call: _Call, body: Any) -> Any:
+    rule = _by_the_formula if call.readers is None else _by_the_kernels
+    outputs, pushed = rule(call, _named(call.inputs, values), _named(call.inputs, tangents))
+    zeros = {name: ad.Zero(jax.typeof(array).to_tangent_aval()) for name, array in outputs.items()}
+    return [outputs[name] for name in call.outputs], [pushed.get(name, zeros[name]) for name in call.outputs]
 
 
-def _tangents(job: Job, backend: str, readers: Readers, operands: Arrays, types: Mapping[str, Any]) -> Any:
-    """`operands` has what the backward pass keeps, and each tangent as `d_` and its input's name."""
-    return _tangents_p.bind(
+def _by_the_formula(call: _Call, inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    tangents = {name: ad.instantiate_zeros(tangent) for name, tangent in tangents.items()}
+    _, pushed = jax.jvp(functools.partial(by_formula, call.job), (inputs,), (tangents,))
+    pushed = {name: tangent for name, tangent in pushed.items() if tangent.dtype != jax.dtypes.float0}
+    return run_job(call.job, call.backend, inputs), pushed
+
+
+def _by_the_kernels(call: _Call, inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    program = call.job.program
+    job = job_for(program, for_backward=True)._replace(batch_axes=call.job.batch_axes)
+    outputs = for_readers(run_job(job, call.backend, inputs), call.readers or ANYONE)
+    moving = [name for name in program.differentiable if not isinstance(tangents[name], ad.Zero)]
+    if not moving:
+        return outputs, {}
+    operands = {name: (inputs | outputs)[name] for name in gradients.kept(program, moving)}
+    operands |= {f"d_{name}": tangents[name] for name in moving}
+    carriers = tuple(name for name in call.outputs if name.rstrip(AGAIN) in program.carriers)
+    pushed = _tangents_p.bind(
         *operands.values(),
-        job=job,
-        backend=backend,
-        readers=readers,
-        names=tuple(operands),
-        types=tuple(types.items()),
+        call=call._replace(inputs=tuple(operands), outputs=carriers),
+        types=tuple(jax.typeof(outputs[name]).to_tangent_aval() for name in carriers),
     )
+    return outputs, _named(carriers, pushed)
 
 
-def _transposed(cotangents: Sequence[Any], *values: Any, names: Any, types: Any, **call: Any) -> list[Any]:
-    operands = dict(zip(names, values, strict=True))
-    wanted = {
-        n.removeprefix("d_"): str(a.aval.dtype) for n, a in operands.items() if ad.is_undefined_primal(a)
-    }
-    incoming = dict(zip(dict(types), cotangents, strict=True))
-    found = pull_back(**call, wanted=wanted, kept=operands, cotangents=incoming)
-    return [found.get(name.removeprefix("d_")) if name.startswith("d_") else None for name in names]
+def _transpose(cotangents: Sequence[Any], *values: Any, call: _Call, types: Any) -> list[Any]:
+    operands, incoming = _named(call.inputs, values), _named(call.outputs, cotangents)
+    linear = {name: a.aval for name, a in operands.items() if ad.is_undefined_primal(a)}
+    wanted = {name.removeprefix("d_"): str(aval.dtype) for name, aval in linear.items()}
+    found = pull_back(call.job, call.backend, call.readers or ANYONE, wanted, operands, incoming)
+    return [found.get(name.removeprefix("d_")) if name in linear else None for name in call.inputs]
 
 
-def _mapped(axis: Any, values: Any, places: Any, *, job: Job, names: Any, types: Any, **call: Any) -> Any:
-    operands, types = dict(zip(names, values, strict=True)), dict(types)
-    mapped = {name: place is not None for name, place in zip(names, places, strict=True)}
-    if not any(mapped.values()):
-        return _tangents(job, **call, operands=operands, types=types), [None] * len(types)
-    operands |= {n: jnp.moveaxis(operands[n], at, 0) for n, at in zip(names, places, strict=True) if at}
-    rows = row_shape(job, {name: aval.shape for name, aval in types.items()})
-    job, operands = _with_axis(job, rows, operands, mapped, axis.size, axis.explicit_mesh_axis)
-    operands = vary(operands, like=operands)  # under `spmd_axis_name`, the mapped ones differ over more axes
-    manual = jax.typeof(operands[names[-1]]).manual_axis_type
-    types = {
-        name: unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis).update(manual_axis_type=manual)
-        for name, aval in types.items()
-    }
-    return _tangents(job, **call, operands=operands, types=types), [0] * len(types)
+def _evaluate(*values: Any, call: _Call, body: Any) -> Any:
+    return jaxpr_as_fun(body)(*values)
 
 
 def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
     raise TypeError("xnorm's kernels serve reverse mode alone; for jvp or jacfwd, pass backend='native'")
 
 
+_job_p = Primitive("xnorm_job")
+_job_p.multiple_results = True
+_job_p.is_high = lambda *avals, **_: False  # type: ignore[method-assign]  # as in `_lowering`
+_job_p.def_effectful_abstract_eval(lambda *avals, call, body: (body.out_avals, body.effects))
+_job_p.def_impl(_evaluate)
+mlir.register_lowering(_job_p, mlir.lower_fun(_evaluate))
+batching.fancy_primitive_batchers[_job_p] = _vmap
+ad.primitive_jvps[_job_p] = _jvp
+
+# From what the backward pass keeps, and the inputs' tangents, to the results'. It is only ever transposed.
 _tangents_p = Primitive("xnorm_tangents")
 _tangents_p.multiple_results = True
-_tangents_p.def_abstract_eval(lambda *avals, types, **_: [aval for _, aval in types])
+_tangents_p.def_abstract_eval(lambda *avals, call, types: types)
 _tangents_p.def_impl(_refuse)
 mlir.register_lowering(_tangents_p, _refuse)
-ad.primitive_jvps[_tangents_p] = _refuse
-ad.primitive_transposes[_tangents_p] = _transposed
-batching.fancy_primitive_batchers[_tangents_p] = _mapped
+batching.fancy_primitive_batchers[_tangents_p] = ad.primitive_jvps[_tangents_p] = _refuse
+ad.primitive_transposes[_tangents_p] = _transpose
