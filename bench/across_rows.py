@@ -25,6 +25,7 @@ from xnorm import Quant
 
 CONTENDERS = ("xnorm-torch", "xnorm-jax", "compile", "xla")
 EXPERTS = 128
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Case(NamedTuple):
@@ -38,13 +39,13 @@ class Case(NamedTuple):
 
 
 def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
 def expert_cases(tokens: int, width: int, slots: int) -> dict[str, Case]:
     def routing() -> list[Any]:
         """Also the same for plain indexing: the token of each row, and the rows of each token."""
-        ids = torch.rand(tokens, EXPERTS, device="cuda").topk(slots).indices
+        ids = torch.rand(tokens, EXPERTS, device=DEVICE).topk(slots).indices
         order = ids.flatten().argsort(stable=True)
         return [xnorm_torch.route(ids, EXPERTS), (order // slots).int(), order.argsort().view_as(ids).int()]
 
@@ -160,9 +161,8 @@ def agrees(got: Any, wanted: Any) -> bool:
     return True
 
 
-def checked(name: str, contender: str, train: bool) -> tuple[Any, Any]:
+def checked(case: Case, contender: str, train: bool) -> tuple[Any, Any]:
     """What `prepare` gives, once it has been compiled and its results are known to be right."""
-    case = CASES[name]
     step, put = prepare(case, contender, train)
     formula, put_for_formula = prepare(case, "xnorm-torch", train, "native")
     inputs = inputs_of(case, train)
@@ -177,7 +177,7 @@ def measure(contender: str, names: list[str], ready: Any, turn: Any) -> dict[tup
     for name in names:
         for train in (False, True)[: len(CASES[name].least_bytes)]:
             try:
-                steps[name, train] = checked(name, contender, train)
+                steps[name, train] = checked(CASES[name], contender, train)
             except Exception as error:
                 print(f"{name}, {contender}: {type(error).__name__}: {error}"[:400])
             torch.cuda.empty_cache()
@@ -197,7 +197,7 @@ def main() -> None:
     parser.add_argument("-c", "--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
     parser.add_argument("-j", "--jobs", type=int, default=3, help="processes for each contender")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
+    if DEVICE == "cpu":
         parser.error("this needs a GPU")
     names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in options.workloads)]
     work = [(one, names[n :: options.jobs]) for one in options.contenders for n in range(options.jobs)]

@@ -76,7 +76,7 @@ def test_table_agrees_with_cuda_autocast_on_fake_tensors(case):
 @pytest.mark.parametrize("case", [*NORMS, "by hand"])
 def test_output_dtype_is_the_originals(case, device, calls):
     stock = (CastsByHand(16) if case == "by hand" else NORMS[case]()).to(device)
-    ours, _ = patched_copy(stock)
+    ours, _ = patched_copy(stock, backend="triton" if device == "cuda" else "auto")
     for autocast, inputs, weights in itertools.product((None, torch.float16), DTYPES[:2], DTYPES[:2]):
         if case == "by hand" and inputs != weights and not (autocast and device == "cuda"):
             continue  # PyTorch refuses some of these

@@ -131,7 +131,7 @@ NORM_CLASSES = {
 @pytest.mark.parametrize("family", [*NORM_CLASSES, "torch"])
 def test_output_dtypes_are_kept(family, device, calls):
     stock = nn.LayerNorm(16) if family == "torch" else norm_class(family, NORM_CLASSES[family])(16)
-    ours, _ = patched_copy(stock.to(device))
+    ours, _ = patched_copy(stock.to(device), backend="triton" if device == "cuda" else "auto")
     dtypes = [torch.float32, torch.bfloat16] + [torch.float16] * (device == "cpu")
     for weights, inputs, autocast in itertools.product(dtypes, dtypes, (False, True)):
         if family == "torch" and weights not in (inputs, torch.float32 if autocast else inputs):

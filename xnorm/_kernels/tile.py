@@ -16,8 +16,6 @@ import triton
 import triton.language as tl
 
 PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
-STORE = "{{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b{} [$1], $2; mov.b32 $0, 0; }}"
-STORE_BYTE, STORE_WORD = tl.constexpr(STORE.format(8)), tl.constexpr(STORE.format(32))
 
 
 class Place(NamedTuple):
@@ -350,19 +348,6 @@ def load_statistic(array, at: Lanes, length: tl.constexpr, tiling: tl.constexpr)
 def store_statistic(array, values, at: Lanes, length: tl.constexpr, tiling: tl.constexpr) -> None:
     if array is not None:
         tl.store(statistic_address(array, at, length, tiling), values, at.mask)
-
-
-@triton.jit
-def store_few(pointers, values, mask, tiling: tl.constexpr) -> None:
-    """Bytes or words, from the threads that hold them. `tl.store` deals them anew, behind two barriers."""
-    values = values.to(pointers.dtype.element_ty)
-    if tiling.ptx and tiling.stores_few:
-        wide: tl.constexpr = values.dtype.primitive_bitwidth == 32
-        bits = values.to(tl.uint32 if wide else tl.uint8, bitcast=True).to(tl.uint32)
-        code: tl.constexpr = STORE_WORD if wide else STORE_BYTE
-        tl.inline_asm_elementwise(code, "=r,l,r,r", [pointers, bits, mask.to(tl.int32)], tl.int32, False, 1)
-    else:
-        tl.store(pointers, values, mask)
 
 
 @triton.jit

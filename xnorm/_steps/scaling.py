@@ -110,7 +110,7 @@ class Scaling(Quantising, Measuring):
             pointers = tile.statistic_address(scale_out, where, tiling.width // self.span, tiling)
         else:
             pointers = matrix.address(scale_out, self.statistics[0], where, tiling)
-        tile.store_few(pointers, scale, where.mask, tiling)
+        tl.store(pointers, scale.to(pointers.dtype.element_ty), where.mask)
 
 
 # Swizzled scales lie in tiles of 128 rows and 4 columns. Within one, row r is at (r % 32, r // 32).

@@ -53,7 +53,7 @@ EARLY_WARPS_FULL_REGISTER = 4  # where the vectors take a whole register for eac
 EARLY_WARPS = 8  # where they take half of one
 EARLY_WARPS_LONG_ROW = 16  # the same, where a row loads so many bytes:
 LONG_ROW_BYTES = 32 * 1024
-EARLY_TILE = 16384  # lanes; with more, a core has registers for only one such program
+EARLY_TILE = 16384  # lanes; a core holds just one larger program, which a single input does not keep busy
 EARLY_BROADCAST_BYTES = 6  # for each lane, at most, where a vector broadcasts
 
 
@@ -67,7 +67,9 @@ def _loads_vectors_early(work: Work, tiling: Tiling) -> bool:
     held = sum(registers.REGISTER_BYTES if odd else size for size in work.late_itemsizes)  # bytes per lane
     if work.broadcasts_late and not work.gate_last:  # rows differ in these, so they are seldom in the L1
         return held <= EARLY_BROADCAST_BYTES and tiling.warps <= EARLY_WARPS
-    if work.gate_last or held > registers.REGISTER_BYTES or tiling.size > EARLY_TILE:
+    if work.gate_last or held > registers.REGISTER_BYTES:
+        return False
+    if tiling.size > EARLY_TILE and work.input_bytes <= HALF_BYTES:  # 98% against 75% at width 18432
         return False
     if held > HALF_BYTES:
         return tiling.warps <= EARLY_WARPS_FULL_REGISTER and not tiling.spare_columns

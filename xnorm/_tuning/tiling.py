@@ -43,11 +43,11 @@ class Tiling:
     registers: int = 0  # per thread at most; 0 leaves it to the compiler
     stages: int = 1  # more than 1 has loops prefetch through shared memory
     prefetch: int = 0  # columns per request to prefetch the next tile into the L2; 0 for none
+    ahead: int = 0  # how many strips on that tile is, unless the program is persistent
     early: bool = False  # load the weight and bias with the row, and not only when the norm is known
     lean: bool = False  # keep a tile's bf16 inputs in registers and work on them twice, not its fp32 terms
     revisits: bool = False  # the launch sweeps its columns more than once
     row_run: int = 1  # so many neighbouring rows of a tile go to one thread; see `tile.lanes`
-    stores_few: bool = False  # store the scales of runs from the threads that hold them
     reverse: bool = False  # run the programs last first, to meet what the launch before left in the L2
 
     # The device.

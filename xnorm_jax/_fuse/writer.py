@@ -66,7 +66,8 @@ def _op(block: Block, reading: Reading, fusion: Fusion, backend: str, dots: Stat
         ]
 
     def run(*arrays: Any) -> list[Any]:
-        return finished(_call.run(fusion.program, backend, operands(arrays), Readers(len(copies), spare)))
+        results = _call.run(fusion.program, backend, operands(arrays), Readers(len(copies), spare))
+        return finished(_apart(results) if len(copies) > 1 else results)
 
     if dots is None:
         return Statement(block.statements[y.position].equations, inputs, [*outputs.values()], run)
@@ -109,6 +110,12 @@ def _share(block: Block, y: Node, slot: Slot) -> list[Slot]:
         copies.append(Slot(slot.aval))
         reader.inputs = [copies[-1] if given is slot else given for given in reader.inputs]
     return copies
+
+
+def _apart(results: Arrays) -> Arrays:
+    """XLA would join the matmuls that read one array, and pay with copies of all their other arrays."""
+    copies = {name: array for name, array in results.items() if name.rstrip(AGAIN) == "y"}
+    return results | lax.optimization_barrier(copies)
 
 
 def _viewed(array: Any, view: View) -> Any:
