@@ -1,6 +1,8 @@
 """The blocks benchmark runs at toy sizes, and reports what it is given."""
 
+import functools
 import json
+import operator
 
 import pytest
 
@@ -20,7 +22,8 @@ def test_each_block_gives_every_gradient(name):
 def test_the_jax_blocks_are_all_fused():
     block = BLOCKS["Gemma 3 4B"].tiny()
     layers, x, _, cos, sin = jax_blocks.Step(block, "xla")._arguments
-    report = jax_blocks.xnorm_jax.explain(lambda *a: jax_blocks._blocks(block, *a), layers, x, cos, sin)
+    forward = functools.partial(jax_blocks._blocks, block, operator.matmul)
+    report = jax_blocks.xnorm_jax.explain(forward, layers, x, cos, sin)
     assert len(report.fused) == 11 and not report.left
 
 
