@@ -44,7 +44,7 @@ def one_tile(sums, held, arrays, at: Place, op: tl.constexpr, tiling: tl.constex
     for i in tl.static_range(tiling.chunks):
         values += (walk.read(held[i], op.streamed, arrays, tile.chunk(at, i, tiling), op, tiling),)
     if tiling.prefetch:
-        walk.prefetch(op.streamed, arrays, tile.moved(at, at.strip + at.strips), op, tiling)
+        prefetch(arrays, tile.moved(at, at.strip + at.strips), op, tiling)
 
     means = ()  # of each norm that the sweeps have reached
     for w in tl.static_range(len(op.sweeps)):
@@ -152,6 +152,18 @@ def group_means(totals, arrays, at: Place, norm: tl.constexpr, op: tl.constexpr,
         for t in tl.static_range(len(totals)):
             tile.store_piece(op.target(arrays, norm.pieces[t]), totals[t], at, tiling)
     return [total * (1.0 / norm.count(tiling.group)) for total in totals]
+
+
+@triton.jit
+def prefetch(arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr) -> None:
+    for i in tl.static_range(len(op.streamed)):
+        if op.streamed[i].slot.access == "elements" and op.streamed[i].slot.length == tiling.width:
+            tile.prefetch(op.source(arrays, op.streamed[i].name), at, tiling)
+    for i in tl.static_range(len(op.streamed)):
+        if op.streamed[i].slot.access == "groups":
+            tile.prefetch_statistic(
+                op.source(arrays, op.streamed[i].name), at, op.streamed[i].slot.length, tiling
+            )
 
 
 @triton.jit

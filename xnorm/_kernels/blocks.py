@@ -16,9 +16,6 @@ from xnorm._kernels.tile import Lanes, Place
 def before_last(arrays, at: Lanes, writes: tl.constexpr, op: tl.constexpr, tiling: tl.constexpr):
     """The tile as the last step gets it, and the values of the operands."""
     values = walk.read((walk.nothing(),) * len(op.values), op.reads, arrays, at, op, tiling)
-    if tiling.prefetch:
-        strip = at.place.strip + (-tiling.ahead if tiling.reverse else tiling.ahead)
-        walk.prefetch(op.streamed, arrays, tile.moved(at.place, tl.maximum(strip, 0)), op, tiling)
     h = widen(op.row_after(values, op.start - 1), tiling) if op.start else walk.nothing()
     h = walk.run(h, values, arrays, at, op.start, op.stop, writes, op, tiling)
     return tl.where(at.mask, h, 0.0) if op.blanks else h, values

@@ -198,8 +198,6 @@ class BlocksView(View):
             (s + 1 for name, s in kernel.program.results.items() if name in self._reads), default=0
         )
         self.reads = tuple(v for v in self.values if v.slot is not None and v.operand.blocks is None)
-        used = [v for v in self.reads if v.step >= self.start or v.name in kernel.program.results]
-        self.streamed = tuple(v for v in used if v.operand.in_every_row)
         self.tile = kernel.joins
 
         # A plain cast has nothing to round, and its idle lanes hold the zeros that were loaded.

@@ -86,16 +86,6 @@ def run(
 
 
 @triton.jit
-def prefetch(which: tl.constexpr, arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr) -> None:
-    for i in tl.static_range(len(which)):
-        if which[i].slot.access == "elements" and which[i].slot.length == tiling.width:
-            tile.prefetch(op.source(arrays, which[i].name), at, tiling)
-    for i in tl.static_range(len(which)):
-        if which[i].slot.access == "groups":
-            tile.prefetch_statistic(op.source(arrays, which[i].name), at, which[i].slot.length, tiling)
-
-
-@triton.jit
 def hand_back(arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr) -> None:
     """Write the outputs that are copies of a scalar. One program of each batch does it."""
     for i in tl.static_range(len(op.copies)):

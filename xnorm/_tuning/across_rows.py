@@ -7,7 +7,7 @@ from dataclasses import replace
 from xnorm._tuning import registers
 from xnorm._tuning.device import Device
 from xnorm._tuning.forward_schedule import LIMITED_ARCH
-from xnorm._tuning.tiling import Tiling, ceil_div, power_of_two
+from xnorm._tuning.tiling import Tiling, power_of_two
 from xnorm._tuning.work import Work
 
 SIDE = 128  # of a square tile: transposed, each of its rows fills a line of the cache
@@ -15,22 +15,16 @@ SMALL_SIDE = 64  # where no scale needs more: 60% against 53% with a scale for e
 # Fewer threads repeat less of the work on each scale, but four-bit values need the registers of more.
 THREADS = {1: 128, 2: 256}  # by the values in a byte
 ROW_RUN = 4  # the rows in a word of the transpose
-PREFETCH_COLUMNS = 64  # a line of the cache, in 16 bits
-PROGRAMS_PER_CORE = 3  # that its registers hold
+PROGRAMS_PER_CORE = 3  # of full tiles; left alone, the assembler takes the registers of two
 
 
 def blocks(work: Work, packing: int, device: Device) -> Tiling:
-    """A program works for long after its loads, so it asks the L2 for the tile of the one that follows it."""
     side = SMALL_SIDE if work.dynamic_scale and work.scale_group is None else SIDE
     chunk = max(min(side, power_of_two(work.width)), work.scale_group or 1)
     warps = THREADS[packing] * side // SIDE // device.warp
     tiling = Tiling(work.width, work.width, chunk, rows=side, warps=warps, row_run=ROW_RUN, scales="runs")
-    if device.vendor != "cuda" or side == SMALL_SIDE:
-        return tiling
-    ahead = ceil_div(PROGRAMS_PER_CORE * device.cores, tiling.pieces)
-    limited = device.arch == LIMITED_ARCH and packing == 1
-    limit = registers.limit(tiling, PROGRAMS_PER_CORE, device) if limited else 0
-    return replace(tiling, prefetch=PREFETCH_COLUMNS, ahead=ahead, registers=limit)
+    limited = device.arch == LIMITED_ARCH and side == SIDE and packing == 1
+    return replace(tiling, registers=registers.limit(tiling, PROGRAMS_PER_CORE, device) if limited else 0)
 
 
 def join_maxima(width: int) -> Tiling:
