@@ -98,6 +98,16 @@ def test_one_mask_for_every_frontend_backend_and_shape(shape, group_size, fronte
 
 
 @every_backend
+def test_the_backward_pass_has_the_same_mask_beside_a_trained_scale_for_each_sample(backend):
+    """The scale's gradient makes that pass alone count samples and rows apart."""
+    x, scale = (ones(backend, shape).requires_grad_() for shape in (SHAPE, (3, 1, 64)))
+    dropped = drop(xnorm_torch, x, 7, backend, x_scale=scale)
+    d_x, d_scale = torch.autograd.grad(dropped, (x, scale), x.detach())
+    assert torch.equal(d_scale, dropped.sum(1, keepdim=True))
+    assert torch.equal(dropped.cpu(), expected(7) * 2.0) and torch.equal(d_x, dropped)
+
+
+@every_backend
 def test_the_index_is_not_the_place_in_memory(backend):
     x = ones(backend, (4, 3, 64)).transpose(0, 1).requires_grad_()
     dropped = drop(xnorm_torch, x, 7, backend)

@@ -12,10 +12,12 @@ from tests.cases import Case
 from tests.harness import (
     BACKENDS,
     KERNELS,
+    as_float64,
     call,
     launches,
     make_arrays,
     no_copies,
+    oracle_for,
     randn,
     run,
     same_bits,
@@ -113,6 +115,27 @@ def test_compiled_and_mapped_calls_have_the_bits_of_eager(case, backend):
     stacked = {name: torch.stack([-array, array]) for name, array in inputs.items()}
     mapped = torch.func.vmap(lambda inputs: call(xnorm_torch, case, backend, inputs)["y"])(stacked)
     assert same_bits(mapped[1], expected[0])
+
+
+def check_in_torch(case, backend):
+    arrays = make_arrays(case, backend)
+    oracle_for(case, arrays).check(as_float64(run(case, "torch", backend, arrays)))
+
+
+@on_kernels
+@pytest.mark.parametrize(("name", "trained"), [(name, one) for name in CASES for one in CASES[name].trained])
+def test_one_gradient_alone(name, trained, backend):
+    """The backward pass keeps and works out again only what the wanted gradients need."""
+    frozen = tuple(CASES[name].dtypes.keys() - {trained})
+    check_in_torch(dataclasses.replace(CASES[name], leading=(2, 3), frozen=frozen), backend)
+
+
+@on_kernels
+def test_the_gradient_of_an_l2_norm_that_several_programs_share(backend):
+    """In fp32, since bf16's rounding would hide the part that comes through the length."""
+    with launches() as seen:
+        check_in_torch(Case("l2_norm", (1,), 40000, {"x": "float32"}), backend)
+    assert seen.count("backward") == 2
 
 
 def test_a_rope_keeps_only_its_tables():

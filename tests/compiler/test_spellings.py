@@ -181,6 +181,13 @@ def test_a_limit_keeps_its_own_gradient(limited):
     run(lambda gate, up: F.silu(limited(gate)) * up.clamp(-1, 1), gate, up)
 
 
+@pytest.mark.parametrize(
+    ("gate", "up"), [((None, 1), (None, 1)), ((None, 1), (-0.5, 0.5)), ((-1, 1), (-1, 1))], ids=str
+)
+def test_limits_that_are_not_a_glu_s(gate, up):
+    run(lambda x, u: F.silu(x.clamp(*gate)) * u.clamp(*up), *[2 * a.detach() for a in arrays(X, X)])
+
+
 def dit(x, r, w, six):
     shift, scale, gate = six[:, None].chunk(6, -1)[:3]
     h = r + gate * x
@@ -227,6 +234,13 @@ def test_residuals_and_modulation(function, fused):
 def test_a_trained_weight_gives_no_gradient_to_a_frozen_sum():
     x, r, w = arrays(X, X, D)
     assert run(lambda x, r, w: (rms(h := x + r) * w, h), x.detach(), r.detach(), w) == ["add rms_norm"]
+
+
+def test_a_trained_scale_after_a_frozen_one():
+    x, r, w, keep = arrays(X, X, D, (B, 1, 1))
+    assert run(lambda x, r, w, keep: rms(r + x * keep * w), x, r, w, keep.detach()) == [
+        "scale scale add rms_norm"
+    ]
 
 
 @pytest.mark.parametrize(("readers", "gradients"), [(2, 2), (6, 4)])
@@ -290,6 +304,7 @@ NEAR_MISSES = {
     "another_axis": (lambda x, *_: x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt(), "another axis"),
     "eps_outside": (lambda x, *_: x / (x.square().mean(-1, keepdim=True).sqrt() + 0.1), "outside the root"),
     "unbiased": (lambda x, *_: centred(x) / (x.var(-1, keepdim=True) + 0.1).sqrt(), "another formula"),
+    "l1_norm": (lambda x, *_: x / x.norm(1, -1, keepdim=True), None),
     "no_keepdim": (lambda x, *_: x * (x.square().mean(-1) + 1e-5).rsqrt(), "not as a norm does"),
     "anothers_statistic": (lambda x, *_: x * (x.cos().square().mean(-1, True) + 1).rsqrt(), "root of a mean"),
     "flipped_sign": (lambda x, cos, sin: x * cos - turn(x) * sin, "not as a rope does"),

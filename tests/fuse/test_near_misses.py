@@ -76,6 +76,15 @@ def test_a_clip_keeps_its_gradient_at_the_limit(clip, slope):
     assert_same(f, ones, ones)
 
 
+def test_a_reshape_that_also_transposes_ends_the_chain():
+    def f(x, r, w):
+        return rms(lax.reshape(x + r, x.shape, dimensions=(1, 0)), w)
+
+    x, r, w = arrays((16, 16), (16, 16), (16,))
+    assert steps(f, x, r, w) == ["rms_norm"]
+    np.testing.assert_allclose(xnorm_jax.fuse(f, backend="interpret")(x, r, w), f(x, r, w), rtol=1e-5)
+
+
 def test_a_named_sum_stays_for_the_policy_that_saves_it():
     def f(x, r, w):
         return rms(checkpoint_name(x + r, "sum"), w)
