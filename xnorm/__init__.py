@@ -3,5 +3,5 @@
 from xnorm._options import Dropout, Rope
 from xnorm._quant import Quant, Quantized
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Dropout", "Quant", "Quantized", "Rope"]
