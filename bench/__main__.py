@@ -107,12 +107,12 @@ def run_suite(suite: Suite, args: argparse.Namespace) -> report.Run:
             if run["device"] == "cpu" and not args.check:
                 raise ValueError("there is no GPU to time on; --check checks the results without one")
             for cell, outcome in pool.run(cells, None if args.check else suite.budget, progress):
-                records[cell] = _record(cell, outcome, suite, pool)
+                records[cell] = _record(cell, outcome, pool)
                 save()
     return run
 
 
-def _record(cell: Cell, outcome: Outcome, suite: Suite, pool: Pool) -> report.Record:
+def _record(cell: Cell, outcome: Outcome, pool: Pool) -> report.Record:
     w = cell.workload
     record = {
         "workload": w.name,
@@ -122,8 +122,6 @@ def _record(cell: Cell, outcome: Outcome, suite: Suite, pool: Pool) -> report.Re
     } | outcome
     if cell.probe == "device" and "value" in outcome:
         record["copy_seconds"] = pool.ask("copy_seconds", w.least_bytes(cell.mode))
-    if w.name in suite.targets:
-        record["target"] = suite.targets[w.name][w.modes.index(cell.mode)]
     return record
 
 

@@ -34,7 +34,6 @@ class Case(NamedTuple):
     make: Callable[[], list[Any]]
     call: Callable[..., Any]
     least_bytes: tuple[float, ...]  # forward, and with the backward pass if it has one
-    targets: tuple[int, ...]
     plain: Callable[..., Any] | None = None
 
 
@@ -55,14 +54,12 @@ def expert_cases(tokens: int, width: int, slots: int) -> dict[str, Case]:
             lambda: [normal(tokens, width), *routing()],
             lambda f, backend, x, routing, *_: f.dispatch(x, routing, backend=backend),
             (one * (1 + slots), one * 2 * (1 + slots)),
-            (90, 90),
             lambda x, routing, sources, places: x[sources],
         ),
         f"combine-{size}": Case(
             lambda: [normal(tokens * slots, width), normal(tokens, slots), *routing()],
             lambda f, backend, y, weights, routing, *_: f.combine(y, routing, weights, backend=backend),
             (one * (1 + slots), one * (2 + 3 * slots)),
-            (102, 90),
             lambda y, weights, routing, sources, places: (y[places] * weights[..., None]).sum(1),
         ),
     }
@@ -75,14 +72,12 @@ def cast_cases(rows: int, width: int) -> dict[str, Case]:
         "fp8-rows-both": (Quant(fp8, transposed=True), 2),
         "fp8-tiles-both": (Quant(fp8, group_size=(128, 128), transposed=True), 2),
         "mxfp8": (Quant("mxfp8"), 1),
-        "mxfp8-swizzled": (Quant("mxfp8", swizzle=True), 1),
         "nvfp4": (Quant("nvfp4"), 0.5625),
-        "nvfp4-global-swizzled": (Quant("nvfp4", scale=0.01, swizzle=True), 0.5625),
     }
-    targets = {
-        "quantize": {"fp8-q128-both": 88, "fp8-rows-both": 0, "fp8-tiles-both": 0},
-        "rms_norm": {"fp8-q128-both": 65} | {name: 75 if "fp4" in name else 90 for name in [*quants][3:]},
-        "swiglu": {name: 75 if "fp4" in name else 90 for name in [*quants][3:]},
+    casts = {
+        "quantize": ["fp8-q128-both", "fp8-rows-both", "fp8-tiles-both"],
+        "rms_norm": ["fp8-q128-both", "mxfp8", "nvfp4"],
+        "swiglu": ["mxfp8", "nvfp4"],
     }
     shapes = {"quantize": [], "rms_norm": [(width,)], "swiglu": [(rows, width)]}
 
@@ -92,20 +87,13 @@ def cast_cases(rows: int, width: int) -> dict[str, Case]:
             lambda: [normal(*shape) for shape in [(rows, width), *shapes[op]]],
             lambda f, backend, *inputs: getattr(f, op)(*inputs, quant=quant, backend=backend),
             (rows * width * (2 + 2 * (op == "swiglu") + written),),
-            (targets[op][name],),
         )
 
-    return {f"{op}-{rows}x{width}-{name}": case(op, name) for op in targets for name in targets[op]}
+    return {f"{op}-{rows}x{width}-{name}": case(op, name) for op in casts for name in casts[op]}
 
 
-CASES = {
-    **expert_cases(8192, 2048, 8),
-    **expert_cases(8192, 2880, 4),
-    **expert_cases(4096, 7168, 8),
-    **expert_cases(16384, 4096, 2),
-    **cast_cases(16384, 4096),
-    **cast_cases(12288, 5120),
-}
+def cases_of(options: argparse.Namespace) -> dict[str, Case]:
+    return expert_cases(*options.experts) | cast_cases(*options.casts)
 
 
 def prepare(case: Case, contender: str, train: bool, backend: str = "auto") -> tuple[Any, Any]:
@@ -171,13 +159,15 @@ def checked(case: Case, contender: str, train: bool) -> tuple[Any, Any]:
     return step, put
 
 
-def measure(contender: str, names: list[str], ready: Any, turn: Any) -> dict[tuple[str, str], list[float]]:
+def measure(
+    options: argparse.Namespace, contender: str, names: list[str], ready: Any, turn: Any
+) -> dict[tuple[str, str], list[float]]:
     """Processes compile side by side. Once all are `ready`, each takes its `turn` on an idle GPU."""
-    steps, shares = {}, {}
+    cases, steps, shares = cases_of(options), {}, {}
     for name in names:
-        for train in (False, True)[: len(CASES[name].least_bytes)]:
+        for train in (False, True)[: len(cases[name].least_bytes)]:
             try:
-                steps[name, train] = checked(CASES[name], contender, train)
+                steps[name, train] = checked(cases[name], contender, train)
             except Exception as error:
                 print(f"{name}, {contender}: {type(error).__name__}: {error}"[:400])
             torch.cuda.empty_cache()
@@ -185,8 +175,8 @@ def measure(contender: str, names: list[str], ready: Any, turn: Any) -> dict[tup
     time = timer.time_jax if contender in ("xnorm-jax", "xla") else timer.time_torch
     with turn:
         for (name, train), (step, put) in steps.items():
-            seconds = time(step, [put(inputs_of(CASES[name], train)) for _ in range(2)], 0.01)
-            copy = probes.copy_seconds(int(CASES[name].least_bytes[train]))
+            seconds = time(step, [put(inputs_of(cases[name], train)) for _ in range(2)], 0.01)
+            copy = probes.copy_seconds(int(cases[name].least_bytes[train]))
             shares.setdefault((name, contender), []).append(100 * copy / seconds)
     return shares
 
@@ -195,26 +185,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-w", "--workloads", nargs="+", default=["*"], help="patterns of their names")
     parser.add_argument("-c", "--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    parser.add_argument(
+        "--experts", nargs=3, type=int, default=(8192, 2048, 8), metavar=("TOKENS", "WIDTH", "K")
+    )
+    parser.add_argument("--casts", nargs=2, type=int, default=(16384, 4096), metavar=("ROWS", "WIDTH"))
     parser.add_argument("-j", "--jobs", type=int, default=3, help="processes for each contender")
     options = parser.parse_args()
     if DEVICE == "cpu":
         parser.error("this needs a GPU")
-    names = [name for name in CASES if any(fnmatch.fnmatch(name, pattern) for pattern in options.workloads)]
+    names = [name for name in cases_of(options) if any(fnmatch.fnmatch(name, w) for w in options.workloads)]
     work = [(one, names[n :: options.jobs]) for one in options.contenders for n in range(options.jobs)]
 
     os.environ.update(WORKER_ENVIRONMENT)
     spawn, shares = multiprocessing.get_context("spawn"), {}
     with spawn.Manager() as manager, ProcessPoolExecutor(len(work), spawn) as pool:
         ready, turn = manager.Barrier(len(work)), manager.Lock()
-        for done in [pool.submit(measure, *part, ready, turn) for part in work]:
+        for done in [pool.submit(measure, options, *part, ready, turn) for part in work]:
             shares |= done.result()
 
     print(f"{torch.cuda.get_device_name()}, % of copy speed: forward / train\n")
-    print("| workload |", " | ".join(options.contenders), "| target |")
-    print("|---" * (len(options.contenders) + 2) + "|")
+    print("| workload |", " | ".join(options.contenders), "|")
+    print("|---" * (len(options.contenders) + 1) + "|")
     for name in names:
-        columns = [*(shares.get((name, one), []) for one in options.contenders), CASES[name].targets]
-        print(f"| `{name}` |", " | ".join(" / ".join(f"{n:.0f}" for n in c if n) for c in columns), "|")
+        columns = [shares.get((name, one), []) for one in options.contenders]
+        print(f"| `{name}` |", " | ".join(" / ".join(f"{n:.0f}" for n in c) for c in columns), "|")
 
 
 if __name__ == "__main__":

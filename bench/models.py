@@ -9,7 +9,7 @@ The variants of a model share one set of random bf16 weights and are timed in tu
 
     Liger               its defaults: norms, activations, rotary embedding, and the loss fused with the head
     Liger, stock loss   the same with fused_linear_cross_entropy=False, which shows what that op adds
-    patched             norms, activations, the rope and experts
+    patched             norms, activations and the rope
 """
 
 from __future__ import annotations
@@ -75,18 +75,11 @@ def _mamba(hidden: int, heads: int, head_dim: int, state: int, vocab: int) -> di
     return sizes | {"vocab_size": vocab, "n_groups": 1, "chunk_size": 64, "num_hidden_layers": 4}
 
 
-def _experts(count: int, chosen: int, width: int) -> dict[str, int]:
-    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": width}
-
-
 MODELS = {
     "Llama 3 8B": Model("llama", _attention(4096, 14336, 32, 8, 128, 128256), (2, 2048), has_liger=True),
     "Gemma 3 4B": Model("gemma3_text", _attention(2560, 10240, 8, 4, 256, 262208), (2, 2048), has_liger=True),
     "Mamba-2 2.7B": Model("mamba2", _mamba(2560, 80, 64, 128, 50288), (1, 2048)),
     "GPT-2": Model("gpt2", {}, None),
-    "Qwen3-30B-A3B": Model(
-        "qwen3_moe", _attention(2048, 6144, 32, 4, 128, 151936) | _experts(128, 8, 768), None
-    ),
     "BERT": Model("bert", {}, None, generates=False),
 }
 TINY_MODELS = {
@@ -94,7 +87,6 @@ TINY_MODELS = {
     "Gemma 3": Model("gemma3_text", _attention(32, 64, 4, 2, 8, 64), (2, 16), has_liger=True),
     "Mamba-2": Model("mamba2", _mamba(32, 8, 8, 8, 64), (1, 16)),
     "GPT-2": Model("gpt2", {"n_embd": 32, "n_head": 4, "n_layer": 2}, None),
-    "Qwen3-MoE": Model("qwen3_moe", _attention(32, 64, 4, 2, 8, 64) | _experts(4, 2, 16), None),
     "BERT": Model("bert", _attention(32, 64, 4, 4, 8, 64), None, generates=False),
 }
 

@@ -1,4 +1,4 @@
-"""A run as Markdown: its tables, how xnorm stands against targets and peers, and every cell with no figure.
+"""A run as Markdown: its tables, how xnorm stands against its peers, and every cell with no figure.
 
 A run is the JSON that `python -m bench` saves: `device`, `versions` and `records`, one for each cell.
 """
@@ -49,10 +49,9 @@ def render(run: Run) -> str:
     timed = [r for r in device if "value" in r]
     sections = [
         _table("Device time, µs", device, lambda r: f"{r['value'] * 1e6:.1f}"),
-        _table("Share of copy speed, %", device, lambda r: f"{share(r):.0f}", targets=True),
+        _table("Share of copy speed, %", device, lambda r: f"{share(r):.0f}"),
         _against_plain(timed),
         *_speed_ups(timed),
-        _list("Under the target", _missed_targets(timed)),
         _list("More than 2% behind the best peer", _behind(timed)),
         _table("Host time of a call, µs", host, lambda r: f"{r['value'] * 1e6:.1f}"),
         _table("First call of a new configuration, s", first, lambda r: f"{r['value']:.2f}"),
@@ -73,12 +72,11 @@ def _extra_memory(record: Record) -> str:
     return f"{100 * record['value'] / Workload.parse(record['workload']).array_bytes:.2f}"
 
 
-def _table(title: str, records: list[Record], show: Callable[[Record], str], targets: bool = False) -> str:
+def _table(title: str, records: list[Record], show: Callable[[Record], str]) -> str:
     if not records:
         return ""
     by_key = {_key(r): r for r in records}
     contenders = [name for name in CONTENDERS if any(r["contender"] == name for r in records)]
-    goals = {(r["workload"], r["mode"]): str(r["target"]) for r in records if targets and "target" in r}
 
     def entry(workload: str, contender: str) -> str:
         found = [
@@ -88,10 +86,8 @@ def _table(title: str, records: list[Record], show: Callable[[Record], str], tar
             return "" if found[0]["status"] == "lacks" else found[0]["status"]
         return " / ".join(show(r) if "value" in r else r["status"] for r in found)
 
-    rows = [["workload", *contenders, *["target"] * bool(goals)]]
-    for workload in dict.fromkeys(r["workload"] for r in records):
-        goal = " / ".join(goals[workload, mode] for mode in ("forward", "train") if (workload, mode) in goals)
-        rows.append([workload, *(entry(workload, name) for name in contenders), *[goal] * bool(goals)])
+    workloads = dict.fromkeys(r["workload"] for r in records)
+    rows = [["workload", *contenders], *([w, *(entry(w, name) for name in contenders)] for w in workloads)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = ("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
@@ -132,14 +128,6 @@ def _speed_ups(timed: list[Record]) -> list[str]:
         f"{name} trains {statistics.geometric_mean(each):.2f} times as fast as the best peer of each "
         f"of {len(each)} norm workloads (geometric mean)."
         for name, each in ratios.items()
-    ]
-
-
-def _missed_targets(timed: list[Record]) -> list[str]:
-    return [
-        f"{', '.join(_key(r))}: {share(r):.1f}% against {r['target']}%"
-        for r in timed
-        if r["contender"] in OURS and round(share(r)) < r.get("target", 0)
     ]
 
 

@@ -1,10 +1,10 @@
-"""The suites: which workloads each one measures, with which contenders, against which targets."""
+"""The suites: which workloads each one measures, and with which contenders."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from bench.workloads import Workload
 
@@ -36,43 +36,40 @@ class Suite:
     summary: str
     contenders: tuple[str, ...]
     workloads: dict[str, list[str]]  # by probe
-    targets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # % of copy speed: forward, train
     modes: tuple[str, ...] = ("forward", "train")
     budget: float = 0.02  # seconds of device time for one cell
 
 
-STEPS = {
-    "layer_mod-4x4096x3072": (96, 90),
-    "scale_add_layer_mod-4x4096x3072": (96, 90),
-    "rms_rope-4x4096x32x128": (95, 90),
-    "rms_rope-4x4096x32x128-neighbours-tfp32": (92, 88),
-    "rope-4x4096x32x128": (96, 96),
-    "rms_add_rms-4x4096x3072": (96, 90),
-    "dropout_add_layer-4x4096x3072": (90, 85),
-    "l2-4x4096x32x128": (99, 100),
-    "bias_gelu-4x4096x4096": (95, 90),
-    "oss_glu-4x4096x3072": (97, 97),
+# Each workload of the steps, with the other sizes at which it is timed. The widest have fewer tokens or
+# heads, so that none needs more memory than the table's.
+_HEADS = ("4x4096x32x64", "4x4096x32x80", "4x4096x32x96", "4x4096x16x256")
+_ROWS = ("4x4096x1152", "4x4096x1536", "4x4096x2560", "4x2048x4096", "4x2048x5120")
+_OTHER_SIZES = {
+    "layer_mod-4x4096x3072": ("4x4096x1152", "4x4096x1536", "4x4096x4096", "4x2048x5120"),
+    "scale_add_layer_mod-4x4096x3072": _ROWS,
+    "rms_rope-4x4096x32x128": (*_HEADS, "4x4096x8x128", "4x4096x16x256-r64"),
+    "rms_rope-4x4096x32x128-neighbours-tfp32": ("4x4096x32x64", "4x4096x32x96"),
+    "rope-4x4096x32x128": (*_HEADS, "4x4096x8x128", "4x4096x32x128-r64-neighbours"),
+    "rms_add_rms-4x4096x3072": ("4x4096x1152", "4x4096x2560", "4x2048x5120"),
+    "dropout_add_layer-4x4096x3072": ("4x4096x1536", "4x4096x2560", "4x2048x4096"),
+    "l2-4x4096x32x128": ("4x4096x32x64", "4x4096x32x96", "4x4096x16x256"),
+    "bias_gelu-4x4096x4096": ("4x4096x1152", "4x1024x14336"),
+    "oss_glu-4x4096x3072": ("4x4096x2880", "4x1024x14336"),
 }
-TABLE = {
-    "rms-16384x4096": (97, 94),
-    "rms-524288x128": (97, 94),
-    "rms-12288x5120": (97, 94),
-    "rms-4096x16384": (95, 90),
-    "rms-512x131072": (75, 62),
-    "layer-65536x768": (97, 92),
-    "layer-8192x8192": (95, 90),
-    "gate_rms-12288x5120": (97, 94),
-    "gate_rms-8192x8192-g1024": (97, 94),
-    "rms_gate-524288x128": (97, 94),
-    "add_rms-8192x7168": (97, 94),
-    "add_rms-16384x4096-fp8": (95,),
-    "layer-8192x8192-int8": (80,),
-    "gate_rms-12288x5120-fp8-q128": (85,),
-    "geglu-4096x14336": (99, 99),
-    "swiglu-4096x11008": (100, 100),
-    "swiglu-4096x11008-fp8": (85,),
-    **STEPS,
-}
+STEPS = list(_OTHER_SIZES)
+STEP_WIDTHS = [
+    re.sub(r"-[\dx]+", f"-{size}", name, count=1) for name, sizes in _OTHER_SIZES.items() for size in sizes
+]
+
+NORMS_AND_GLUS = [
+    *("rms-16384x4096", "rms-524288x128", "rms-12288x5120", "rms-4096x16384", "rms-512x131072"),
+    *("layer-65536x768", "layer-8192x8192"),
+    *("gate_rms-12288x5120", "gate_rms-8192x8192-g1024", "rms_gate-524288x128"),
+    "add_rms-8192x7168",
+    *("add_rms-16384x4096-fp8", "layer-8192x8192-int8", "gate_rms-12288x5120-fp8-q128"),
+    *("geglu-4096x14336", "swiglu-4096x11008", "swiglu-4096x11008-fp8"),
+]
+TABLE = NORMS_AND_GLUS + STEPS
 
 SWEPT_OPS = ("rms", "layer", "gate_rms", "add_rms")
 # Models' widths, and the first width past each power of two, where a padded block is emptiest.
@@ -104,29 +101,6 @@ _ALIGNED = [
     ),
 ]
 _UNALIGNED = _sweep(SWEPT_OPS, (250, 1001, 4097, 4100, 7001, 8191, 10002, 14001))
-WIDTHS = dict.fromkeys(_ALIGNED, (90, 85)) | dict.fromkeys(_UNALIGNED, (70, 70))
-
-# Other sizes for each workload of STEPS, with its targets. The widest have fewer tokens or heads, so that
-# none needs more memory than the table's.
-_HEADS = ("4x4096x32x64", "4x4096x32x80", "4x4096x32x96", "4x4096x16x256")
-_ROWS = ("4x4096x1152", "4x4096x1536", "4x4096x2560", "4x2048x4096", "4x2048x5120")
-_OTHER_SIZES = {
-    "layer_mod-4x4096x3072": ("4x4096x1152", "4x4096x1536", "4x4096x4096", "4x2048x5120"),
-    "scale_add_layer_mod-4x4096x3072": _ROWS,
-    "rms_rope-4x4096x32x128": (*_HEADS, "4x4096x8x128", "4x4096x16x256-r64"),
-    "rms_rope-4x4096x32x128-neighbours-tfp32": ("4x4096x32x64", "4x4096x32x96"),
-    "rope-4x4096x32x128": (*_HEADS, "4x4096x8x128", "4x4096x32x128-r64-neighbours"),
-    "rms_add_rms-4x4096x3072": ("4x4096x1152", "4x4096x2560", "4x2048x5120"),
-    "dropout_add_layer-4x4096x3072": ("4x4096x1536", "4x4096x2560", "4x2048x4096"),
-    "l2-4x4096x32x128": ("4x4096x32x64", "4x4096x32x96", "4x4096x16x256"),
-    "bias_gelu-4x4096x4096": ("4x4096x1152", "4x1024x14336"),
-    "oss_glu-4x4096x3072": ("4x4096x2880", "4x1024x14336"),
-}
-STEP_WIDTHS = {
-    re.sub(r"-[\dx]+", f"-{size}", name, count=1): STEPS[name]
-    for name, sizes in _OTHER_SIZES.items()
-    for size in sizes
-}
 
 _FEW_ROWS = [
     f"{op}-{rows}x{width}"
@@ -139,22 +113,15 @@ _FIRST_CALLS = [
 ]
 
 SUITES = {
-    "table": Suite("common workloads, beside the peers", OURS + PEERS, {"device": list(TABLE)}, TABLE),
-    "steps": Suite(
-        "the table's modulation, rope, dropout and activations", OURS + PEERS, {"device": list(STEPS)}, STEPS
-    ),
+    "table": Suite("common workloads, beside the peers", OURS + PEERS, {"device": TABLE}),
+    "steps": Suite("the table's modulation, rope, dropout and activations", OURS + PEERS, {"device": STEPS}),
     "step-widths": Suite(
-        "those steps at other widths and head sizes",
-        OURS,
-        {"device": list(STEP_WIDTHS)},
-        STEP_WIDTHS,
-        budget=0.01,
+        "those steps at other widths and head sizes", OURS, {"device": STEP_WIDTHS}, budget=0.01
     ),
     "widths": Suite(
         "widths from 64 to 16384, groups, odd widths and dtypes",
         ("xnorm-torch",),
-        {"device": list(WIDTHS)},
-        WIDTHS,
+        {"device": _ALIGNED + _UNALIGNED},
         budget=0.01,
     ),
     "rows": Suite("1 to 2048 rows", OURS + PEERS, {"device": [*_FEW_ROWS, "rms-4x1048576"]}, budget=0.01),

@@ -9,7 +9,7 @@ import torch
 from bench import plot, probes, report, timer, torch_contenders
 from bench.__main__ import main, parser, select
 from bench.catalogue import OPS
-from bench.suites import STEP_WIDTHS, STEPS, SUITES, TRANSFORMED, Cell
+from bench.suites import NORMS_AND_GLUS, STEP_WIDTHS, STEPS, SUITES, TRANSFORMED, Cell
 from bench.workloads import Workload
 
 EVERY_OP = [f"{op}-2x3x2x32" if "cos" in OPS[op].inputs else f"{op}-2x3x96" for op in OPS]
@@ -53,10 +53,9 @@ def test_least_bytes_per_element(name, forward, backward):
 
 
 @pytest.mark.parametrize("name", SUITES)
-def test_every_suite_has_cells_and_a_target_for_each_mode(name):
+def test_every_suite_has_cells_for_each_contender(name):
     suite = SUITES[name]
     assert {c.contender for c in select(suite, parser().parse_args([name]))} == set(suite.contenders)
-    assert all(len(target) == len(Workload.parse(w).modes) for w, target in suite.targets.items())
 
 
 def test_steps_have_the_arrays_that_models_give_them():
@@ -80,8 +79,7 @@ def test_no_step_moves_more_than_the_rest_of_the_table():
     def most(names):
         return max(Workload.parse(name).least_bytes("train") for name in names)
 
-    assert STEPS.keys() < SUITES["table"].targets.keys()
-    assert most(STEPS | STEP_WIDTHS) <= most(SUITES["table"].targets.keys() - STEPS.keys())
+    assert most(STEPS + STEP_WIDTHS) <= most(NORMS_AND_GLUS)
 
 
 def test_flags_pick_from_a_suite_or_add_to_it():
@@ -191,26 +189,25 @@ def test_a_missing_or_refusing_peer_is_named(monkeypatch):
 
 def test_report_from_saved_runs(tmp_path, capsys):
     earlier = [
-        timed("rms-8x64", "xnorm-torch", 500, target=94),
+        timed("rms-8x64", "xnorm-torch", 500),
         timed("rms-8x64", "liger", 450),
         timed("rms-8x64", "fla", 200),
-        timed("layer-8x64", "xnorm-torch", 90, target=94),
+        timed("layer-8x64", "xnorm-torch", 90, target=94),  # older runs have this key
         timed("layer-8x64", "xnorm-torch+vmap", 99),
         timed("layer-8x64", "xla", 720),
         timed("swiglu-8x64", "xnorm-torch", 100),
         timed("swiglu-8x64", "compile", 90),
     ]
     later = [
-        timed("rms-8x64", "xnorm-torch", 100, target=94),
+        timed("rms-8x64", "xnorm-torch", 100),
         timed("rms-8x64", "xnorm-torch", 120, "forward"),
     ]
     assert main(["report", saved(tmp_path / "a.json", earlier), saved(tmp_path / "b.json", later)]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert "| rms-8x64 | 120.0 / 100.0 | | 450.0 | 200.0 | | |" in text
-    assert "| rms-8x64 | 75 / 90 | | 20 | 45 | | | 94 |" in text
+    assert "| rms-8x64 | 75 / 90 | | 20 | 45 | | |" in text
     assert "| layer-8x64 | 1.100 |" in text
     assert "xnorm-torch trains 4.00 times as fast as the best peer of each of 2 norm workloads" in text
-    assert "**Under the target** - rms-8x64, xnorm-torch, train: 90.0% against 94% **" in text
     assert text.endswith("best peer** - swiglu-8x64, xnorm-torch, train: 1.11 times compile's time")
 
 
