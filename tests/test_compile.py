@@ -130,6 +130,7 @@ def shared_pairs(kernel):
 
 NAMED = {str(case): case for case in WORKLOADS} | STEP_WORKLOADS
 ON_EVERY_GPU = (str(WORKLOADS[4]), "qk_norm")  # `make sweep` has the others, but for sm_90
+SPILLS_WITH_TRITON_3_6 = ("dropout-sm_120", "glu-sm_75")  # 120 and 16 bytes
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,9 @@ ON_EVERY_GPU = (str(WORKLOADS[4]), "qk_norm")  # `make sweep` has the others, bu
         for quick in [target == "sm_90" or name in ON_EVERY_GPU]
     ],
 )
-def test_wide_loads_and_no_spills(case, target, tmp_path):
+def test_wide_loads_and_no_spills(case, target, tmp_path, request):
+    if triton.__version__.startswith("3.6.") and request.node.callspec.id in SPILLS_WITH_TRITON_3_6:
+        request.applymarker(pytest.mark.xfail(reason="the backward pass spills", strict=True))
     assert_good_code(case, DEVICES[target], tmp_path)
 
 
