@@ -1,4 +1,7 @@
-"""The schedule of the forward pass: rows per tile, early loads and a register limit. It changes no bits."""
+"""The schedule of the forward pass: rows per tile, early loads and a register limit. It changes no bits.
+
+Rows load with no cache hint: `evict_first` gains 3% on a few hundred rows, but costs up to 7 points on many.
+"""
 
 from __future__ import annotations
 
