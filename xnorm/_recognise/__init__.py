@@ -11,7 +11,7 @@ run on symbols until one gives the same.
 
 A compiler's reader translates a whole graph, and calls `find`.
 
-    graph, sizes    the neutral graph
+    graph, sizes    the neutral graph; `transposes` leaves out those that `vmap` puts inside a rope
     expressions     from its nodes to algebra
     links           the pieces of a chain; `norms`, `ropes` and `activations` find the larger ones
     chains          joins them into the longest chains

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xnorm._recognise.graph import Graph, Node
+from xnorm._recognise.transposes import permuted
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 MATMULS = (
@@ -171,7 +172,7 @@ RULES: dict[str, Callable[..., Node | list[Node]]] = {
     **dict.fromkeys(("convert_element_type", "copy", "pvary"), _cast),
     "reshape": _reshape,
     "squeeze": lambda c, x, **_: c.moved("reshape", x),
-    "transpose": lambda c, x, permutation: c.moved("permute", x, tuple(map(int, permutation))),
+    "transpose": lambda c, x, permutation: permuted(c.graph, x, tuple(map(int, permutation))),
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "split": _split,
