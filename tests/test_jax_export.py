@@ -93,6 +93,23 @@ def test_a_quantised_result_is_serialised(batch, a_gpu):
     assert_close(got, function(*inputs(2, 4), "native"))
 
 
+@pytest.mark.parametrize(
+    "quant",
+    [
+        pytest.param(Quant("mxfp4", transposed=True), marks=pytest.mark.sweep),
+        Quant("nvfp4", transposed=True, swizzle=True),
+    ],
+    ids=["mx", "nv"],
+)
+def test_four_bits_are_dequantised_along_a_symbolic_axis(quant):
+    def function(x):
+        return xnorm_jax.dequantize(xnorm_jax.quantize(x, quant, backend="native")[1], quant, "float32")
+
+    rows = jax.ShapeDtypeStruct(export.symbolic_shape(f"n, {WIDTH}"), "float32")
+    loaded, (x, _, _) = stored(function, rows, vjp_order=0), inputs(65)
+    np.testing.assert_array_equal(loaded(x), jax.jit(function)(x), strict=True)
+
+
 @each_batch
 def test_flax_layers(batch, a_gpu):
     def model(backend):

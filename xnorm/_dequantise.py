@@ -9,7 +9,7 @@ from xnorm import _values
 from xnorm._dtypes import BLOCK_FORMATS, FLOATS
 from xnorm._program.checks import Framework, facts_of
 from xnorm._program.formula import Array, Namespace
-from xnorm._program.operands import Blocks
+from xnorm._program.operands import Blocks, Shape
 from xnorm._quant import Quant, Quantized, dtype_of, group_of
 from xnorm._steps.block_scale import E2M1
 from xnorm._steps.scaling import unswizzle
@@ -45,7 +45,9 @@ def dequantise(xp: Namespace, framework: Framework, q: Quantized, quant: Quant, 
     expected = (*leading, length)
     if rows > 1 or quant.swizzle:
         expected = Blocks(rows, columns or 1, swizzled=bool(quant.swizzle)).shape((count,), width)
-    if scale_shape != expected:
+    if scale_shape != expected and _may_be_padded(xp, q, name, expected):
+        scale = scale[..., xp.count(scale, expected[-1:])]
+    elif scale_shape != expected:
         raise ValueError(f"q.scale must have shape {expected} for this quant, got {scale_shape}")
     if quant.swizzle:
         scale = unswizzle(scale, count, length)
@@ -55,6 +57,19 @@ def dequantise(xp: Namespace, framework: Framework, q: Quantized, quant: Quant, 
         scale = scale * (quant.scale.reshape(()) if hasattr(quant.scale, "reshape") else quant.scale)
     scale = scale.reshape((*leading, length))
     return xp.cast(values * (_each(xp, scale, columns, width) if columns else scale), dtype)
+
+
+def _may_be_padded(xp: Namespace, q: Quantized, name: str, expected: Shape) -> bool:
+    """Whether the scales may have the expected shape, under another symbol for the length of the last axis.
+
+    Four bits round a symbolic width up to an even one. JAX cannot tell that it then has as many blocks.
+    """
+    return (
+        not isinstance(q.values.shape[-1], int)
+        and (name, xp.dtype(q.scale)) in (("mxfp4", "float8_e8m0fnu"), ("nvfp4", "float8_e4m3fn"))
+        and len(q.scale.shape) == len(expected)
+        and tuple(q.scale.shape[:-1]) == expected[:-1]
+    )
 
 
 def _each(xp: Namespace, array: Array, times: int, length: int) -> Array:
