@@ -181,9 +181,15 @@ def test_errors():
     ]:
         with pytest.raises(kind, match=text):
             call()
-    gradient = jax.grad(lambda x: dot(x, w).sum())
+
+
+@pytest.mark.parametrize("in_a_scan", [False, True])
+def test_a_second_derivative_is_refused(in_a_scan):
+    def loss(x, w):
+        return (jax.lax.map(lambda row: dot(row, w), x) if in_a_scan else dot(x, w)).sum()
+
     with pytest.raises(TypeError, match="no second derivative"):
-        jax.eval_shape(jax.grad(lambda x: gradient(x).sum()), x)
+        jax.eval_shape(jax.grad(lambda x, w: jax.grad(loss)(x, w).sum(), 1), *inputs((4,))[:2])
 
 
 def mlp(x, residual, scale, gate, up, down):

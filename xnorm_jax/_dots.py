@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from xnorm import Quant, Quantized, _ops
@@ -234,12 +236,19 @@ def _has_fp8() -> bool:
     return device is not None and "float8_e4m3fn" in device.quant_dtypes
 
 
-@jax.custom_jvp
 def _first_order_only(arrays: Any) -> Any:
     """A cast has no gradient, so a second derivative would silently lack terms."""
-    return arrays
+    return jax.tree.map(_first_order_p.bind, arrays)
 
 
-@_first_order_only.defjvp
 def _refuse(primals: Any, tangents: Any) -> NoReturn:
     raise TypeError("fp8.dot has no second derivative")
+
+
+# The identity. It is no `custom_jvp`, since `scan` drops that rule when it is differentiated.
+_first_order_p = Primitive("xnorm_first_order")
+_first_order_p.def_abstract_eval(lambda aval: aval)
+_first_order_p.def_impl(lambda array: array)
+mlir.register_lowering(_first_order_p, lambda context, operand: [operand])
+batching.defvectorized(_first_order_p)
+ad.primitive_jvps[_first_order_p] = _refuse
