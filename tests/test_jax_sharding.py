@@ -204,13 +204,13 @@ def test_inside_shard_map(op, check_vma, manual, types):
         )
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-def test_a_mesh_of_both_kinds(mapped):
+@pytest.mark.parametrize(("mapped", "in_context"), [(False, True), (True, True), (False, False)])
+def test_a_mesh_of_both_kinds(mapped, in_context):
     mesh, arrays = make_mesh((AxisType.Explicit, AxisType.Auto)), inputs(2, 4)
     function, reference = (bind(xnorm_jax, "layer_gated", backend) for backend in ("interpret", "native"))
     if mapped:
         function = jax.vmap(function, (0, 0, None))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh if in_context else None):
         assert not run_and_check(function, place(mesh, P("a", "b"), arrays), reference, arrays)
 
 

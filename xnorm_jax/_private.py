@@ -7,8 +7,10 @@ import itertools
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core, custom_partitioning
 from jax.extend.mlir import ir
+from jax.sharding import AbstractMesh, Mesh
 
 
 def vmapped_axes() -> frozenset[Any]:
@@ -37,11 +39,18 @@ def target(context: Any) -> tuple[Any, ...]:
 def with_devices(context: Any) -> Any:
     """A lowering context that `custom_partitioning` accepts. It needs devices, but only counts them."""
     axes = context.module_context.axis_context
-    if hasattr(axes, "mesh") or axes.device_assignment is not None:
+    if isinstance(getattr(axes, "mesh", None), AbstractMesh):  # inside `shard_map`, with no mesh set
+        grid = np.reshape(_any_devices(axes.mesh.size), axes.mesh.axis_sizes)
+        axes = dataclasses.replace(axes, mesh=Mesh(grid, axes.mesh.axis_names, axes.mesh.axis_types))
+    elif not hasattr(axes, "mesh") and axes.device_assignment is None:
+        axes = dataclasses.replace(axes, device_assignment=_any_devices(axes.num_devices))
+    else:
         return context
-    devices = tuple(itertools.islice(itertools.cycle(jax.devices()), axes.num_devices))
-    axes = dataclasses.replace(axes, device_assignment=devices)
     return context.replace(module_context=context.module_context.replace(axis_context=axes))
+
+
+def _any_devices(count: int) -> tuple[Any, ...]:
+    return tuple(itertools.islice(itertools.cycle(jax.devices()), count))
 
 
 def rename_partitioning(context: Any, partition: Any, name: str) -> bool:
