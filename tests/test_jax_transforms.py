@@ -180,14 +180,30 @@ def test_second_derivatives_of_a_scan(first, backend):
     assert_as_native(transform, "rms", backend, *inputs(2))
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_forward_mode_points_to_the_native_backend(wrap, backend):
-    x, z, w = inputs(2)
-    for transform in (lambda f: jax.jvp(f, (x, z, w), (z, x, w)), lambda f: jax.jacfwd(f, 2)(x, z, w)):
-        with pytest.raises(TypeError, match="pass backend='native'"):
-            transform(wrap(bind(xnorm_jax, "mamba", backend)))
-    native = wrap(bind(xnorm_jax, "mamba", "native"))
-    assert_close(jax.jacfwd(native, 2)(x, z, w), jax.jacrev(bind(xnorm_jax, "mamba", backend), 2)(x, z, w))
+@pytest.mark.parametrize(
+    "op", [op if op == "packed" else pytest.param(op, marks=pytest.mark.sweep) for op in OPS]
+)
+def test_forward_mode(op, backend):
+    def transform(f):
+        def slope(x, z, w):
+            return jax.jvp(f, (x, z, w), (z, x, w))[1]
+
+        derivatives = slope, jax.jacfwd(f, 2), jax.jacfwd(slope, 2), jax.grad(scalar(slope), ALL)
+        return lambda *arrays: [g(*arrays) for g in derivatives]
+
+    assert_as_native(transform, op, backend, *inputs(2))
+
+
+def test_a_tangent_that_is_an_array_of_zeros(backend):
+    """`checkpoint` works out whatever does not depend on the tangents that it transposes."""
+    frozen = jax.custom_jvp(lambda x: x)
+    frozen.defjvps(lambda tangent, *_: jnp.zeros_like(tangent))
+
+    def gradient(backend):
+        loss = scalar(jax.checkpoint(lambda x: x * xnorm_jax.rms_norm(frozen(x), backend=backend)))
+        return jax.grad(loss)(inputs(2)[0])
+
+    assert_close(gradient(backend), gradient("native"))
 
 
 def test_frozen_weights_get_no_gradient_kernel(backend):

@@ -2,6 +2,7 @@
 
 vmap                 a mapped axis becomes more rows, or the kernels' batch axis
 first derivatives    a linear primitive, whose transpose is the backward kernels
+forward mode         that primitive itself, as the transpose of the formula's backward pass
 higher derivatives   of those, and of the forward pass beneath them, by the formula
 
 JAX's decorators would not do. `vmap` maps the backward pass of a `custom_vjp`, which then writes a shared
@@ -11,8 +12,8 @@ weight's gradient for each example, and `scan` drops the rule of a `custom_jvp` 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +69,20 @@ def pull_back(
     job: Job, backend: str, readers: Readers, wanted: Mapping[str, str], kept: Arrays, cotangents: Arrays
 ) -> Arrays:
     """The gradients of the `wanted` inputs, which map to their dtypes. One that is left out is zero."""
+
+    def run(one: Job, inputs: Arrays) -> Arrays:
+        return run_job(one._replace(over_gradient=readers.spare and "d_y" in inputs), backend, inputs)
+
+    return _pull_back_by(run, job, wanted, kept, cotangents)
+
+
+def _pull_back_by(
+    run: Callable[[Job, Arrays], Arrays],
+    job: Job,
+    wanted: Mapping[str, str],
+    kept: Arrays,
+    cotangents: Arrays,
+) -> Arrays:
     incoming: Arrays = {}
     for name in job.program.carriers:
         given = [
@@ -78,10 +93,6 @@ def pull_back(
         incoming |= {name + AGAIN * count: gradient for count, gradient in enumerate(given)}
     if not (incoming and wanted):
         return {}
-
-    def run(one: Job, inputs: Arrays) -> Arrays:
-        return run_job(one._replace(over_gradient=readers.spare and "d_y" in inputs), backend, inputs)
-
     return gradients.Backward(job, wanted, incoming).gradients(run, NAMESPACE, kept, incoming)
 
 
@@ -177,8 +188,29 @@ def _evaluate(*values: Any, call: _Call, body: Any) -> Any:
     return jaxpr_as_fun(body)(*values)
 
 
-def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-    raise TypeError("xnorm's kernels serve reverse mode alone; for jvp or jacfwd, pass backend='native'")
+def _push(*values: Any, call: _Call, types: Any) -> list[Any]:
+    """The inputs of a sum are not kept, so the tangents come from the backward pass, which is linear."""
+    operands = _named(call.inputs, values)
+    tangents = {name.removeprefix("d_"): a for name, a in operands.items() if name.startswith("d_")}
+    wanted = {name: str(tangent.dtype) for name, tangent in tangents.items()}
+
+    def backward(*cotangents: Any) -> Arrays:
+        return _pull_back_by(by_formula, call.job, wanted, operands, _named(call.outputs, cotangents))
+
+    found, forward = jax.vjp(backward, *[ad.instantiate_zeros(ad.Zero(aval)) for aval in types])
+    return [*forward({name: tangents[name] for name in found})]
+
+
+def _vmap_of_push(axis: Any, values: Sequence[Any], places: Sequence[int | None], **params: Any) -> Any:
+    if all(place is None for place in places):
+        return _tangents_p.bind(*values, **params), [None] * len(params["types"])
+    push = functools.partial(_push, **params)
+    pushed = jax.vmap(push, tuple(places), axis_size=axis.size, spmd_axis_name=axis.spmd_name)(*values)
+    return pushed, [0] * len(pushed)
+
+
+def _jvp_of_push(values: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    return jax.jvp(functools.partial(_push, **params), [*values], [*map(ad.instantiate_zeros, tangents)])
 
 
 _job_p = Primitive("xnorm_job")
@@ -190,11 +222,12 @@ mlir.register_lowering(_job_p, mlir.lower_fun(_evaluate))
 batching.fancy_primitive_batchers[_job_p] = _vmap
 ad.primitive_jvps[_job_p] = _jvp
 
-# From what the backward pass keeps, and the inputs' tangents, to the results'. It is only ever transposed.
+# From what the backward pass keeps, and the inputs' tangents, to the results'.
 _tangents_p = Primitive("xnorm_tangents")
 _tangents_p.multiple_results = True
 _tangents_p.def_abstract_eval(lambda *avals, call, types: types)
-_tangents_p.def_impl(_refuse)
-mlir.register_lowering(_tangents_p, _refuse)
-batching.fancy_primitive_batchers[_tangents_p] = ad.primitive_jvps[_tangents_p] = _refuse
+_tangents_p.def_impl(_push)
+mlir.register_lowering(_tangents_p, mlir.lower_fun(_push))
+batching.fancy_primitive_batchers[_tangents_p] = _vmap_of_push
+ad.primitive_jvps[_tangents_p] = _jvp_of_push
 ad.primitive_transposes[_tangents_p] = _transpose
