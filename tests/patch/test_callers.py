@@ -375,18 +375,56 @@ def test_norm_whose_result_may_go_elsewhere_is_not_joined(cls, programs):
     assert set(programs) == {"rms_norm", "rope"}
 
 
-def test_unforeseen_write_to_a_pending_norms_input_is_an_error():
-    class Hidden(Attention):
-        def forward(self, x, cos, sin):
-            q = self.first(x)
-            k = self.k(x)
-            return both(q, k, cos, sin)
+class Hidden(Attention):
+    def __init__(self):
+        super().__init__()
+        self.k = nn.ReLU(inplace=True)
 
-    module = Hidden()
-    module.k = nn.ReLU(inplace=True)
-    patch(module)
+    def forward(self, x, cos, sin):
+        q = self.first(x)
+        k = self.k(x)
+        return both(q, k, cos, sin)[0]
+
+
+class HiddenBeforeATranspose(Hidden):
+    def forward(self, x, cos, sin):
+        q = self.first(x)
+        k = self.k(x)
+        return both(q.transpose(1, 2), k.transpose(1, 2), cos, sin, 2)[0]
+
+
+class HiddenInAFunction(Hidden):
+    def forward(self, x, cos, sin):
+        q = self.first(x)
+        k = nn.functional.relu(x, True)
+        return both(q, k, cos, sin)[0]
+
+
+class HiddenInAHook(Hidden):
+    def __init__(self):
+        super().__init__()
+        self.k = nn.Linear(8, 8)
+        self.k.register_forward_pre_hook(lambda _, args: args[0].relu_())
+
+
+class HiddenAfterTheScale(Hidden):
+    def forward(self, x, cos, sin):
+        scale = x.clone()
+        return self.first(x) * scale + self.k(scale)
+
+
+@pytest.mark.parametrize(
+    "cls", [Hidden, HiddenBeforeATranspose, HiddenInAFunction, HiddenInAHook, HiddenAfterTheScale]
+)
+def test_unforeseen_write_while_a_norm_is_pending(cls):
+    """It is an error. Under inference mode it could not be seen, so the norm does not wait."""
+    stock, (x, *tables) = cls(), heads()
+    (ours, report), x = patched_copy(stock), x.contiguous()
+    assert "joined to first" in report.swapped[""]
     with pytest.raises(RuntimeError, match=r"changed in place.*exclude"):
-        module(*heads())
+        ours(x.clone(), *tables)
+    with torch.inference_mode():
+        assert_close(ours(x.clone(), *tables), stock(x.clone(), *tables))
 
 
 def test_source_that_has_changed_proves_nothing(tmp_path):

@@ -8,6 +8,7 @@ the forward's own file changes.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import FunctionType
@@ -25,11 +26,11 @@ from .ropes import Resembles, applies_a_rope
 from .swaps import MANY, Swap
 from .trial import in_a_new_thread
 from .unpatched import ORIGINAL, unpatched_class
-from .uses import ROPE, is_only_called, use_of
+from .uses import ROPE, Use, is_only_called, use_of
 
 Names = tuple[str, ...]
 
-_HELPER = "helper"
+_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,7 @@ def recognise_caller(module: nn.Module, swaps: Mapping[str, Swap], backend: str)
     except Resembles as miss:
         return str(miss)
     norms = [name for name, swap in swaps.items() if pending.can_wait(swap)]
-    uses = {name: use for name in norms if (use := use_of(function, name, ropes))}
+    uses = {name: use.kind for name in norms if (use := use_of(function, name, ropes))}
     roped = " and ".join(name for name, use in uses.items() if use == ROPE)
     words = [f"rope, joined to {roped}" if roped else "rope"] if ropes or helpers else []
     kernels = MANY if words else max([swaps[name].kernels for name in uses], default=0)
@@ -117,9 +118,9 @@ def _copier(cls: Any, forward: Any, ropes: Names, norms: Names, helpers: Names) 
     function = own_code(forward)
     if function is None:
         return None
-    uses = {name: _HELPER for name in helpers if is_only_called(function, name)}
+    uses: dict[str, Use | None] = {name: None for name in helpers if is_only_called(function, name)}
     uses |= {name: use for name in norms if (use := use_of(function, name, ropes))}
-    renamed = {name: f"_xnorm_{name}_{use.replace(' ', '_')}" for name, use in uses.items()}
+    renamed = {name: f"_xnorm_{name}_{next(_NUMBERS)}" for name in uses}
     for name, use in uses.items():
         setattr(patched_class(cls), renamed[name], _Attribute(name, use))
     return Copier(forward, renamed)
@@ -130,16 +131,15 @@ class _Attribute:
     """What the copy reads in place of a norm or a helper. TorchScript would try to compile a `property`."""
 
     name: str
-    use: str
+    use: Use | None  # None for a helper
 
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
         value = getattr(module, self.name, None)
         if module is None or value is None:
             return value
-        if self.use != _HELPER:
-            return (
-                functools.partial(pending.start, value, self.use) if isinstance(value, nn.Module) else value
-            )
+        if self.use is not None:
+            is_module = isinstance(value, nn.Module)
+            return functools.partial(pending.start, module, value, self.use) if is_module else value
         cls: Any = type(value)
         found, swap = _helpers_copier(cls), installed_swap(module)
         call = found and swap and _with_our_ropes(*found, None, swap.backend)

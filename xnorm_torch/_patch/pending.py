@@ -19,7 +19,7 @@ from xnorm._steps.scale import Scale
 from .install import runs_its_swap
 from .internals import is_observed, version_of
 from .swaps import NormSwap, in_memory_order, is_ordinary
-from .uses import ROPE, SCALE_AND_SHIFT
+from .uses import ROPE, SCALE_AND_SHIFT, Use
 
 
 class Pending:
@@ -34,28 +34,22 @@ class Pending:
 
     def run(self, steps: tuple[Step, ...], arrays: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The norm and then these steps, whose operands are `arrays`."""
-        self._check_unchanged()
+        _check_unchanged(self._x, self._version)
         assert self._swap.plain is not None
         inputs = (self._x, None, *self._weights, *arrays)
         return self._swap.plain.followed_by(steps).run(inputs, dtype, self._swap.backend)
 
     def alone(self) -> Tensor:
-        self._check_unchanged()
+        _check_unchanged(self._x, self._version)
         assert self._swap.plain is not None
         return in_memory_order(
             self._swap.plain, 1, self._x, None, *self._weights, self.dtype, self._swap.backend
         )
 
-    def _check_unchanged(self) -> None:
-        if version_of(self._x) != self._version:
-            raise RuntimeError(
-                "the input of a norm was changed in place before the norm's result was used; "
-                "name the module that calls this norm in the `exclude` of xnorm_torch.patch"
-            )
-
     def transpose(self, first: int, second: int) -> Pending | Tensor:
         if {first, second} & {-1, len(self.shape) - 1}:
             return self.alone().transpose(first, second)
+        _check_unchanged(self._x, self._version)
         return Pending(self._swap, self._x.transpose(first, second), self._weights, self.dtype, self._shifted)
 
     def __mul__(self, factor: Any) -> Any:
@@ -89,17 +83,29 @@ class Pending:
 
 class _Product:
     def __init__(self, norm: Pending, factor: Tensor) -> None:
-        self._norm, self._factor = norm, factor
+        self._norm, self._factor, self._version = norm, factor, version_of(factor)
+
+    def _then(self, steps: tuple[Step, ...], *operands: Tensor) -> Tensor:
+        _check_unchanged(self._factor, self._version)
+        return self._norm.modulated((Scale(), *steps), self._factor, *operands)
 
     def __add__(self, shift: Any) -> Any:
         if not self._norm._takes(shift):
-            return self._norm.modulated((Scale(),), self._factor) + shift
-        return self._norm.modulated((Scale(), Modulate(scale=False)), self._factor, shift)
+            return self._then(()) + shift
+        return self._then((Modulate(scale=False),), shift)
 
     def __radd__(self, shift: Any) -> Any:
         if not self._norm._takes(shift):
-            return shift + self._norm.modulated((Scale(),), self._factor)
+            return shift + self._then(())
         return self + shift
+
+
+def _check_unchanged(tensor: Tensor, version: int | None) -> None:
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            "the input of a norm, or its scale, was changed in place before the norm's result was used; "
+            "name the module that calls this norm in the `exclude` of xnorm_torch.patch"
+        )
 
 
 def settled(value: Any) -> Any:
@@ -113,15 +119,31 @@ def can_wait(swap: Any) -> bool:
     return all(len(shape) == 1 for shape in (swap.trailing, *swap.weight_shapes) if shape is not None)
 
 
-def start(norm: nn.Module, use: str, x: Any) -> Any:
+def _only_reads(module: Any) -> bool:
+    """Whether a call of it is known to write to none of its arguments."""
+    if not isinstance(module, nn.Module) or is_observed(module):
+        return module is None  # which is not called
+    return type(module) in (nn.Linear, nn.Identity) or can_wait(runs_its_swap(module))
+
+
+def _may_miss_a_write(caller: nn.Module, use: Use) -> bool:
+    """Inference mode counts no writes, so there must be no code that could make one."""
+    if not torch.is_inference_mode_enabled():
+        return False
+    return use.meanwhile is None or not all(_only_reads(getattr(caller, n, None)) for n in use.meanwhile)
+
+
+def start(caller: nn.Module, norm: nn.Module, use: Use, x: Any) -> Any:
     """Calls a norm. Its result is pending, unless a hook would miss it or the norm runs its own code."""
     swap = runs_its_swap(norm)
     if not can_wait(swap) or is_observed(norm) or type(norm).__call__ is not nn.Module.__call__:
         return norm(x)
+    if _may_miss_a_write(caller, use):
+        return norm(x)
     assert isinstance(swap, NormSwap)
     # A rope launches our kernel anyway, so even the smallest norm gains by joining it.
-    found = None if use != ROPE and swap.gives_way(x) else swap.admit(norm, x, None)
+    found = None if use.kind != ROPE and swap.gives_way(x) else swap.admit(norm, x, None)
     if found is None or not (x.is_contiguous() or (swap.keeps_strides and x.stride(-1) == 1)):
         return norm(x)
     weight, bias, dtype = found
-    return Pending(swap, x, [weight, bias], dtype, use == SCALE_AND_SHIFT)
+    return Pending(swap, x, [weight, bias], dtype, use.kind == SCALE_AND_SHIFT)

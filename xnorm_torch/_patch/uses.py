@@ -8,11 +8,20 @@ import linecache
 import warnings
 from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .functions import codes
 
 ROPE, SCALE, SCALE_AND_SHIFT = "rope", "scale", "scale and shift"
+
+# Methods of a tensor that write to nothing.
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute"}
+_READS = {*_RESHAPES, "expand", "chunk", "split", "unbind", "size", "contiguous", "to", "float", "type_as"}
+
+
+class Use(NamedTuple):
+    kind: str
+    meanwhile: tuple[str, ...] | None  # the attributes of `self` that are called first; None if other code is
 
 
 class _Other(Exception):
@@ -20,7 +29,7 @@ class _Other(Exception):
 
 
 @functools.lru_cache(256)
-def use_of(function: FunctionType, child: str, ropes: tuple[str, ...]) -> str | None:
+def use_of(function: FunctionType, child: str, ropes: tuple[str, ...]) -> Use | None:
     """What every result of `self.child(x)` goes to, with nothing else seeing it. None if that is not certain.
 
     It may be transposed and handed to one of the global functions `ropes`. Or it may be multiplied, and then
@@ -29,11 +38,12 @@ def use_of(function: FunctionType, child: str, ropes: tuple[str, ...]) -> str | 
     tree = _definition(function.__code__) if child in function.__code__.co_names else None
     if tree is None:
         return None
+    flow = _Flow(function.__code__, tree, ropes)
     try:
-        uses = set(_Flow(function.__code__, tree, ropes).of_child(child))
+        kinds = set(flow.of_child(child))
     except _Other:
         return None
-    return uses.pop() if len(uses) == 1 else None
+    return Use(kinds.pop(), flow.called_meanwhile()) if len(kinds) == 1 else None
 
 
 @functools.lru_cache(256)
@@ -77,6 +87,7 @@ class _Flow:
         self._self = code.co_varnames[0] if code.co_argcount else ""
         self._ropes = set(ropes) - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._parents = {part: node for node in ast.walk(tree) for part in ast.iter_child_nodes(node)}
+        self._meanwhile: set[ast.AST] = set()
 
     def reads(self, name: str) -> Iterator[tuple[ast.Attribute, ast.AST]]:
         """Each `self.name`, with the node around it. The name must stand for nothing else."""
@@ -93,10 +104,22 @@ class _Flow:
     def of_child(self, child: str) -> Iterator[str]:
         for node, user in self.reads(child):
             if isinstance(user, ast.Call) and user.func is node and _is_plain(user, 1):
-                self._check_calm(self._statement(user))
+                self._check_calm(self._statement(user), done=user)
                 yield from self._follow(user)
             elif ast.unparse(user).removeprefix(ast.unparse(node)) not in (" is None", " is not None"):
                 raise _Other
+
+    def called_meanwhile(self) -> tuple[str, ...] | None:
+        """After `of_child`: between a call of the child and the last use of its result."""
+        names = set()
+        for callee in (node.func for node in self._meanwhile if isinstance(node, ast.Call)):
+            if isinstance(callee, ast.Attribute) and self._is_own(callee):
+                names.add(callee.attr)
+            elif (
+                getattr(callee, "attr", None) not in _READS and getattr(callee, "id", None) not in self._ropes
+            ):
+                return None
+        return tuple(sorted(names))
 
     def _is_own(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == self._self
@@ -153,8 +176,9 @@ class _Flow:
             node = self._parents[node]
         return node
 
-    def _check_calm(self, statement: ast.stmt) -> None:
+    def _check_calm(self, statement: ast.stmt, done: ast.AST | None = None) -> None:
         """The norm runs later than it is called. What comes between must show no sign of writing in place."""
+        self._meanwhile |= {*ast.walk(statement)} - {*(ast.walk(done) if done else ())}
         for node in ast.walk(statement):
             if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.If | ast.Return):
                 raise _Other
