@@ -4,13 +4,16 @@ import contextlib
 from unittest import mock
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import lookup_backend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
 import xnorm_torch
 from tests.closeness import assert_as_accurate
 from xnorm_torch import _op
-from xnorm_torch._compiler import internals
+from xnorm_torch._compiler import internals, joint
 
 INTERPRET = {"backend": "xnorm", "options": {"xnorm.backend": "interpret"}}
 
@@ -18,6 +21,25 @@ INTERPRET = {"backend": "xnorm", "options": {"xnorm.backend": "interpret"}}
 def without_inductor():
     """AOTAutograd still traces the graph, which then runs op by op. That is many times quicker."""
     return mock.patch.object(internals, "inductor", lambda *_: lookup_backend("aot_eager"))
+
+
+def with_only_our_passes():
+    """The same, after our passes over the graph that holds the forward and the backward pass."""
+
+    def compiler(mode, options):
+        def passed(graph):
+            options[joint.SETTING](graph.graph)
+            graph.graph.lint()
+            graph.recompile()
+            return graph
+
+        return aot_autograd(
+            fw_compiler=lambda graph, _: make_boxed_func(graph),
+            inference_compiler=lambda graph, _: make_boxed_func(passed(graph)),
+            partition_fn=lambda graph, *a, **k: min_cut_rematerialization_partition(passed(graph), *a, **k),
+        )
+
+    return mock.patch.object(internals, "inductor", compiler)
 
 
 @contextlib.contextmanager

@@ -5,22 +5,19 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import xnorm_torch
-from tests.compiler.common import INTERPRET, jobs
+from tests.compiler.common import INTERPRET, jobs, with_only_our_passes
 from xnorm._steps.read import Read
 from xnorm._steps.store import Store
 from xnorm_torch import fp8
-from xnorm_torch._compiler import casts, internals, joint
+from xnorm_torch._compiler import casts, joint
 
 from .common import RECIPES, Block, arrays, distance, outcome
 
-SWEEP = pytest.mark.sweep
+SWEEP, QUICK = pytest.mark.sweep, with_only_our_passes()
 REAL = pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=SWEEP)]
 )
@@ -31,25 +28,6 @@ def _fresh_compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
-
-
-def with_only_our_pass(mode, options):
-    """In Inductor's place, which takes many times as long. The graphs then run op by op."""
-
-    def passed(graph):
-        options[joint.SETTING](graph.graph)
-        graph.graph.lint()
-        graph.recompile()
-        return graph
-
-    return aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(graph),
-        inference_compiler=lambda graph, _: make_boxed_func(passed(graph)),
-        partition_fn=lambda graph, *a, **k: min_cut_rematerialization_partition(passed(graph), *a, **k),
-    )
-
-
-QUICK = mock.patch.object(internals, "inductor", with_only_our_pass)
 
 
 def converted(model, recipe="rowwise", device="cpu", **options):
@@ -108,6 +86,14 @@ def test_inference_in_a_patched_model():
         with jobs() as seen:
             y = compiled(model)(x)
         assert y.equal(model(x)) and summary(seen) == (FUSED[0], 3)
+
+
+@QUICK
+def test_a_native_cast_stays_out_of_the_kernels():
+    """As on a GPU before sm_89, for which a kernel with e4m3 cannot be compiled."""
+    model, (x,) = Block(32), arrays((2, 3, 32))
+    fp8.convert(model)
+    assert summary(check(model, compiled(model), x)) == (["norm", "glu"], 0)
 
 
 class AlsoPlain(Block):

@@ -109,7 +109,9 @@ def _join(cast: fx.Node) -> None:
     y, *conversions = _origin(input_of(cast))
     if conversions or y.target is not operator.getitem or not is_forward(maker := input_of(y)):
         return
-    first, second = job_of(maker), job_of(cast)
+    (first, backend, _), (second, casts_backend, _) = _op.parse(maker.args), _op.parse(cast.args)
+    if backend != casts_backend:  # a cast is native on a GPU for which Triton has no e4m3
+        return
     last = first.program.steps[-1]
     if (
         first.names[index_of(y)] != "y"
