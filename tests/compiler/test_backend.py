@@ -20,7 +20,19 @@ from tests.patch.common import Block, Llama, assert_same_function
 from tests.test_imports import ROOT, python
 from xnorm_torch._compiler.round_trips import skip_round_trips
 
-from .common import INTERPRET, arrays, assert_same, check, jobs, rms, run, steps_of, turn, without_inductor
+from .common import (
+    INTERPRET,
+    arrays,
+    assert_same,
+    check,
+    jobs,
+    rms,
+    run,
+    steps_of,
+    turn,
+    with_only_our_passes,
+    without_inductor,
+)
 
 X, D = (2, 3, 8), 8
 
@@ -289,3 +301,26 @@ def test_a_gradient_is_not_copied_by_a_cast_and_its_inverse(wide):
     skip_round_trips(graph)
     (call,) = graph.find_nodes(op="call_function", target=torch.ops.xnorm.run_program.default)
     assert (call.all_input_nodes[0].op == "placeholder") == (wide == torch.float32)
+
+
+@with_only_our_passes()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_result_is_made_again_only_from_what_is_kept_anyway(frozen):
+    """So a teacher's weight may be updated before the student's backward pass."""
+
+    def function(branch, x, w, matrix):
+        with torch.set_grad_enabled(not frozen):
+            x = x + rms(branch)
+            h = rms(x) * w
+        return x, h.flatten(0, 1) @ matrix
+
+    def gradient(function):
+        *others, w, matrix = arrays(X, X, D, (D, D))
+        y = function(*others, w, matrix)[1]
+        if frozen:
+            w.data.mul_(3)
+        return torch.autograd.grad(y.sin().sum(), matrix)
+
+    with jobs() as seen:
+        torch.testing.assert_close(gradient(torch.compile(function, **INTERPRET)), gradient(function))
+    assert steps_of(seen) == ["rms_norm add rms_norm", *["rms_norm"] * (not frozen)]

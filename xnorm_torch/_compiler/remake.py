@@ -7,6 +7,7 @@ sum out again. We cannot, but the result follows from the sum in one short pass,
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -36,9 +37,11 @@ def remake_results(graph: fx.Graph) -> None:
             continue
         views = [*with_reshapes(results["y"])]
         reads = [(user, view) for view in views for user in view.users if _reads_in_backward(user)]
-        if reads:
+        arguments = _from_the_sum(call, results["residual_out"])
+        if reads and all(map(_is_kept, arguments[0])):
             with graph.inserting_before(min((user for user, _ in reads), key=positions.__getitem__)):
-                remade = {results["y"]: _from_the_sum(call, results["residual_out"])}
+                again = _in_backward(graph.call_function(torch.ops.xnorm.run_program.default, arguments))
+                remade = {results["y"]: _in_backward(graph.call_function(operator.getitem, (again, 0)))}
             for user, view in sorted(reads, key=lambda read: positions[read[0]]):
                 with graph.inserting_before(user):
                     user.replace_input_with(view, _same_view(view, remade))
@@ -51,13 +54,17 @@ def _reads_in_backward(node: fx.Node) -> bool:
     )
 
 
-def _from_the_sum(call: fx.Node, total: fx.Node) -> fx.Node:
+def _is_kept(array: fx.Node) -> bool:
+    """Those of a frozen op are not, and so its weight may change before the backward pass."""
+    return any(_reads_in_backward(user) for view in with_reshapes(array) for user in view.users)
+
+
+def _from_the_sum(call: fx.Node, total: fx.Node) -> tuple[Any, ...]:
+    """The arguments of an op that gives the same `y`."""
     job, backend, given = _op.parse(call.args)
     program = Program(Read(), *job.program.steps[job.program.results["residual_out"] + 1 :])
     inputs = {name: total if name == "x" else given[name] for name in program.inputs}
-    arguments = _op.arguments(forward_job(program, for_backward=False), backend, inputs)
-    again = _in_backward(call.graph.call_function(torch.ops.xnorm.run_program.default, arguments))
-    return _in_backward(call.graph.call_function(operator.getitem, (again, 0)))
+    return _op.arguments(forward_job(program, for_backward=False), backend, inputs)
 
 
 def _same_view(view: fx.Node, remade: dict[fx.Node, fx.Node]) -> fx.Node:
