@@ -178,6 +178,25 @@ def test_near_misses(pieces):
     assert compare(torch.compile(layer, fullgraph=True, **INTERPRET), layer, given()) == []
 
 
+@pytest.mark.parametrize("stable", [False, True])
+@pytest.mark.parametrize("again", ["for the weights", "in another graph"])
+def test_ids_that_are_sorted_twice(again, stable):
+    """Of this many, PyTorch's sort does not keep equal ones in order, unless it is asked to."""
+
+    def twice(x, scores, scales):
+        weights, ids = scores.topk(CHOSEN)
+        sorted_ids, order = ids.reshape(-1).sort(stable=stable)
+        y = x[order // CHOSEN] * USUAL.count(sorted_ids)[0].cos() * scales[sorted_ids]
+        if again == "in another graph":
+            del order
+            torch._dynamo.graph_break()
+        second = ids.flatten().argsort(stable=stable)
+        y = y * weights.flatten()[second, None]
+        return USUAL.unsort(y, order if again == "for the weights" else second).view(-1, CHOSEN, WIDTH).sum(1)
+
+    assert bool(compare(torch.compile(twice, **INTERPRET), twice, given(50))) == stable
+
+
 @pytest.mark.sweep
 def test_one_graph_serves_any_number_of_tokens():
     compiled = torch.compile(layer := Layer(), fullgraph=True, dynamic=True, **INTERPRET)

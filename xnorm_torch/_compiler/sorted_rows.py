@@ -75,6 +75,11 @@ def experts_at(sort: fx.Node, terms: Terms, devices: Collection[str]) -> Experts
     return _Search(sort, terms).find() if _inputs(sort)[0].device.type in devices else None
 
 
+def _order_of(sort: fx.Node, terms: Terms) -> Any:
+    made = terms.made_by(sort)
+    return made[-1] if isinstance(made, list) else made
+
+
 def _is(value: Any, number: int) -> bool:
     """Without a guard on a symbol."""
     return isinstance(value, (int, float)) and value == number
@@ -89,8 +94,7 @@ def _number(value: Any) -> int | None:
 class _Search:
     def __init__(self, sort: fx.Node, terms: Terms) -> None:
         self._sort, self._terms, self._behind = sort, terms, terms.behind
-        made = terms.made_by(sort)
-        self._order: Any = made[-1] if isinstance(made, list) else made
+        self._order = _order_of(sort, terms)
         self._later = [*terms.positions][terms.positions[sort] + 1 :]
         self._count = self._chosen = 0
         self._in_range = False
@@ -120,6 +124,8 @@ class _Search:
         if not self._in_range and not all(self._hides_unused_rows(one.statement) for one in dispatches):
             raise Miss("sorts rows as experts do, but may use the rows of ids that are out of range")
         unneeded = self._between(dispatches, combines)
+        if not order["stable"] and (not combines or self._is_sorted_again(order["self"])):
+            raise Miss("sorts rows as experts do, but may count on another sort to give the same order")
         self._check_modes(max([*offsets, *unneeded], key=self._terms.positions.__getitem__))
 
         idle = [
@@ -333,6 +339,16 @@ class _Search:
     def _is_unchanged(self, read: Term, until: fx.Node) -> bool:
         assert read.source is not None
         return not self._terms.writes(read.source, read.statement, until)
+
+    def _is_sorted_again(self, ids: Term) -> bool:
+        """Two sorts of the same ids order the equal ones alike, but not as `route` does."""
+        others = (one for one in self._terms.positions if one is not self._sort and is_a_sort(one))
+        orders = filter(None, (_order_of(one, self._terms) for one in others))
+        return any(self._origin(order["self"]) == self._origin(ids) for order in orders)
+
+    def _origin(self, ids: Term) -> tuple[fx.Node, int]:
+        ids = self._through(ids, (*VIEWS, *CASTS))
+        return ids.source or ids.statement, ids.index
 
     def _is_one_mode(self, start: fx.Node, stop: fx.Node) -> bool:
         positions = self._terms.positions
