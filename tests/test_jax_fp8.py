@@ -168,6 +168,18 @@ def test_shard_map_adds_up_the_gradient_of_a_shared_weight(backend):
     np.testing.assert_allclose(jax.jit(step(f))(*placed)[2], exact, atol=1e-5)
 
 
+def test_a_shard_map_that_leaves_an_explicit_axis():
+    x, w, dy = inputs((4, 6))
+    mesh, placed = place("Explicit", LAYOUTS["columns"], (x, w, dy))
+    f = jax.shard_map(dot, in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"})
+    with jax.set_mesh(mesh):
+        _, dx, dw = jax.jit(step(f))(*placed)
+    np.testing.assert_allclose(np.asarray(dx).reshape(24, -1), expected(x, w, dy)[1][0], atol=1e-5)
+    np.testing.assert_allclose(
+        dw, sum(expected(x[n : n + 2], w, dy[n : n + 2])[2][0] for n in (0, 2)), atol=1e-5
+    )
+
+
 def test_errors():
     x, w, _ = inputs((4,))
     for kind, text, call in [

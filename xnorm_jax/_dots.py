@@ -157,7 +157,8 @@ def _products_forward(setting: _Setting, primals: Any, weights: Any) -> Any:
 
 
 def _products_backward(setting: _Setting, residuals: Any, cotangents: Any) -> Any:
-    (of_program, x_columns, weights, dtypes, flags), (dys, incoming) = residuals, cotangents
+    of_program, x_columns, weights, dtypes, flags = jax.tree.map(_on_current_mesh, residuals)
+    dys, incoming = cotangents
     casts, terms, d_weights = RECIPES[setting.recipe], [], []
     for dy, w, dtype, flag in zip(dys, weights, dtypes, flags, strict=True):
         d_weight, trains_input, trains_weight = None, w.values.size, flag.shape[1]
@@ -177,6 +178,14 @@ def _products_backward(setting: _Setting, residuals: Any, cotangents: Any) -> An
     wanted = dict(itertools.compress(inputs, trained.shape[1:]))
     found = _transforms.pull_back(job, setting.backend, readers, wanted, kept, incoming)
     return {name: found.get(name) for name, _ in inputs}, d_weights
+
+
+def _on_current_mesh(residual: Array) -> Array:
+    """A `shard_map` hands back a residual with the explicit axes that `dots` had made automatic."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and not mesh.explicit_axes and jax.typeof(residual).sharding.mesh.explicit_axes:
+        return jax.sharding.reshard(residual, NamedSharding(mesh, PartitionSpec()))
+    return residual
 
 
 _products.defvjp(_products_forward, _products_backward, symbolic_zeros=True)
