@@ -60,9 +60,13 @@ def interleaved(x, cos, sin):
     return (x.float() * cos[:, None] + neighbours(x).float() * sin[:, None]).to(x.dtype)
 
 
-def per_pair(x, cos, sin):
-    (a, b), cos, sin = x.chunk(2, -1), cos[:, None, :, 4:], sin[:, None, :, :4]
+def by_pairs(x, cos, sin):
+    a, b = x.chunk(2, -1)
     return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
+def per_pair(x, cos, sin):
+    return by_pairs(x, cos[:, None, :, 4:], sin[:, None, :, :4])
 
 
 def partial(x, cos, sin):
@@ -134,6 +138,13 @@ def test_result_has_the_original_dtype_and_layout(function, monkeypatch, program
         mine, theirs = ours(given, *tables), function(given, *tables)
         assert (mine.dtype, mine.stride()) == (theirs.dtype, theirs.stride())
     assert len(programs) == 2
+
+
+def test_rope_of_a_single_pair(monkeypatch, programs):
+    monkeypatch.setattr(HERE, "turn", lambda x, cos, sin: by_pairs(x, cos[:, None], sin[:, None]))
+    x, cos, sin = heads()
+    assert_same_function(patched_copy(Turning())[0], Turning(), x[..., :2], cos[..., :1], sin[..., :1])
+    assert programs == ["rope"]
 
 
 def test_rope_by_complex_numbers(programs):

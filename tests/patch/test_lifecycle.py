@@ -1,6 +1,7 @@
 """What patching keeps, and what users do to a model afterwards."""
 
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -184,6 +185,14 @@ def test_forward_replaced_on_an_instance_is_left():
     model[2].act.forward = F.relu
     report = patch(model)
     assert (list(report.swapped), list(report.skipped)) == (["1", "3"], ["0", "2"])
+
+
+def test_forward_that_was_wrapped_after_patching_outlives_undo(stock, x, calls):
+    ours, report = patched_copy(stock)
+    for module in ours:
+        module.forward = functools.partial(module.forward)
+    report.undo()
+    assert torch.equal(ours(x), stock(x)) and not calls
 
 
 @pytest.mark.parametrize("hook_first", [True, False])

@@ -92,12 +92,13 @@ def patched_class(cls: Any) -> Any:
 
 def _forward(_xnorm_class: Any) -> Any:
     """It will run among the original's globals. So it uses none, and its own names must hide none."""
-    _xnorm_is_tracing, _xnorm_layer_norm = torch.jit.is_tracing, torch.layer_norm
+    _xnorm_is_tracing, _xnorm_layer_norm, _xnorm_getattr = torch.jit.is_tracing, torch.layer_norm, getattr
     is_stock = getattr(nn.LayerNorm.forward, "__globals__", None) is vars(nn.modules.normalization)
     _xnorm_stock = nn.LayerNorm.forward if is_stock else None  # some libraries replace it
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        swap, original = self._xnorm_swap, _xnorm_class.forward
+        # A wrapper, as diffusers' hooks are, may still call this after the module has its own class again.
+        swap, original = _xnorm_getattr(self, "_xnorm_swap", None), _xnorm_class.forward
         if swap is not None and args and swap.gives_way(args[0]):
             if original is _xnorm_stock and not (kwargs or args[1:]):
                 # The same op by a shorter path, which wins back some of the time that it took to ask.

@@ -179,9 +179,10 @@ def _step_and_tables(link: Link, x: Node, inputs: list[Node]) -> tuple[Rotate, t
     found = [_elements(operands[name]) for name in ("cos", "sin")]
     sources = [inputs.index(source) for source, _ in found]
     tables = [places.reshape(*places.shape[: len(rows)], -1) for _, places in found]
-    sides = [(t[..., 0::2], t[..., 1::2]) if step.interleaved else np.split(t, 2, -1) for t in tables]
-    if not step.per_pair and all(np.array_equal(a, b) for a, b in sides):
-        step, tables = replace(step, per_pair=True), [a for a, _ in sides]
+    if not step.per_pair:
+        sides = [(t[..., 0::2], t[..., 1::2]) if step.interleaved else np.split(t, 2, -1) for t in tables]
+        if all(np.array_equal(a, b) for a, b in sides):
+            step, tables = replace(step, per_pair=True), [a for a, _ in sides]
     cos, sin = (_table(s, inputs[s], places) for s, places in zip(sources, tables, strict=True))
     return step, (cos, sin)
 
