@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from tests.cases import DETAILS, LEADING, NARROW, NORM_CHOICES, NORMS, STEP_CHOICES, WIDE, build
-from tests.harness import BACKENDS, make_arrays, oracle_for, verify
+from tests.cases import DETAILS, LEADING, NARROW, NORM_CHOICES, NORMS, STEP_CHOICES, WIDE, build, case_of
+from tests.harness import BACKENDS, KERNELS, make_arrays, oracle_for, verify
 from tests.maths import steps_of
 from tests.sampling import draw
 from xnorm import _request
@@ -34,12 +34,7 @@ def shuffled_case(seed):
     return dataclasses.replace(case, order=tuple(rng.sample(steps, len(steps))))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", range(RANDOM_PROGRAMS))
-def test_steps_in_any_order(seed, backend):
-    case = shuffled_case(seed)
-
+def verify_in_order(case, backend):
     def reordered(read, *steps):
         steps, runs = list(steps), {}
         for name in steps_of(case.op, case.dtypes, case.options):
@@ -51,3 +46,30 @@ def test_steps_in_any_order(seed, backend):
     oracle = oracle_for(case, arrays)  # first, since it makes a call of its own for dropout's mask
     with mock.patch.object(_request, "Program", reordered), mock.patch.object(_call, "_programs", Recent()):
         verify(case, backend, arrays, oracle)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("seed", range(RANDOM_PROGRAMS))
+def test_steps_in_any_order(seed, backend):
+    verify_in_order(shuffled_case(seed), backend)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_pass_with_no_norm_keeps_the_pairs_of_an_odd_head(backend):
+    case = case_of("rms_norm", (3,), 200, "float32", table_width=22, order=("rope", "affine", "normalise"))
+    case.dtypes |= dict.fromkeys(("cos", "sin"), "float32")
+    case.spread = dict.fromkeys(("cos", "sin"), "vector")
+    case.options = {"group_size": 50, "rope": {"interleaved": True, "head_size": 25}}
+    verify_in_order(case, backend)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_the_number_of_devices_has_no_say_in_the_order_of_sums(backend):
+    """With several devices, JAX tells a dropout which columns it has. This case has no register to spare."""
+    spread = dict.fromkeys(("scale", "cos", "sin"), "vector") | {"x_scale": "all, 1"}
+    case = case_of("rms_norm_gated", (1,), 200, spread=spread, table_width=24)
+    case.dtypes |= dict.fromkeys(("weight", "bias", "x_bias", "z", *spread), "float32")
+    case.options = {"group_size": 50, "dropout": {"p": 0.1, "seed": 0}, "rope": {"interleaved": False}}
+    case.order = ("add_bias", "normalise", "affine", "scale", "gate", "dropout", "modulate", "rope")
+    verify_in_order(case, backend)

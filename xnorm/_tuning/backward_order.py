@@ -38,8 +38,8 @@ CHUNK = THREADS * FULL_VECTOR
 def choose(work: Work, device: Device) -> Tiling:
     """The first tile that fits the registers. Failing all, pieces of a group, which take a second pass."""
     if not work.norms:  # nothing ties a row together, so small pieces cost nothing
-        chunk = fitting_chunk(work.width, CHUNK // 2, LEAST_CHUNK)
-        tiling = tile_for(work.width, work.width, chunk, SMALL_PROGRAM, device)
+        chunk = fitting_chunk(work.free_group, CHUNK // 2, LEAST_CHUNK)
+        tiling = tile_for(work.width, work.free_group, chunk, SMALL_PROGRAM, device)
         return with_more_rows(replace(tiling, chunks=1), device)
     for tiling, share in _choices(work, device):
         if registers.backward_needs(work, tiling, device) <= share * registers.limit(tiling, 1, device):

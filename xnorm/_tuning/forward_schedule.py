@@ -105,7 +105,7 @@ LEAST_ELEMENTWISE_CHUNK = 64  # fitted
 
 def elementwise(work: Work, device: Device) -> Tiling:
     """For a job that sums nothing, in either pass. All of its tiling is schedule."""
-    group = work.pairs.head if work.pairs and not work.pairs.fit(work.width) else work.width
+    group = work.free_group
     chunk = fitting_chunk(group, SMALL_CHUNK, max(LEAST_ELEMENTWISE_CHUNK, work.scale_group or 1))
     size = DOUBLE_TILE if work.quantised or (work.routed and not work.routed.per_slot) else ELEMENTWISE_TILE
     # Chunks of one head would otherwise fetch the same sectors, each in a program of its own.

@@ -62,6 +62,11 @@ class Work:
         """Whether a scale or a sum takes in the whole row, whatever the norm's groups."""
         return self._watches or (self.dynamic_scale and self.scale_group is None)
 
+    @property
+    def free_group(self) -> int:
+        """A tile's group where no norm sets one: the row, unless only a head keeps its pairs in order."""
+        return self.pairs.head if self.pairs and not self.pairs.fit(self.width) else self.width
+
     # What is loaded for each element of a row.
 
     @cached_property
@@ -89,13 +94,15 @@ class Work:
     def _vectors(self) -> list[tuple[int, Operand]]:
         """Each with the place of its step.
 
-        A broadcast operand with columns is one, whichever rows share it: their number must have no say.
+        A broadcast operand with columns is one, whichever rows share it: their number must have no say. Nor
+        must the number of devices, so the integers that tell a shard which columns it has are left out.
         """
         return [
             (index, o)
             for index, step in enumerate(self._steps)
             for o in step.operands
-            if o and (o.kind == "vector" or (o.kind == "broadcast" and self._lengths.get(o.name) != 1))
+            if o and self._dtypes.get(o.name) != "int32"
+            if (o.kind == "vector" or (o.kind == "broadcast" and self._lengths.get(o.name) != 1))
         ]
 
     @cached_property
