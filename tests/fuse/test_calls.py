@@ -89,6 +89,23 @@ def test_a_fused_model_sees_its_new_parameters():
     assert jnp.array_equal(fused(x), 2 * first)
 
 
+@pytest.mark.parametrize("backend", ["auto", "interpret"])
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.__call__], ids=["model", "method"])
+@pytest.mark.parametrize("library", ["equinox", "flax.nnx"])
+def test_a_fused_model_gets_its_gradients(library, part, backend):
+    def loss(model):
+        return jnp.sin(model(x)).sum()
+
+    (x,), module = arrays((16,)), pytest.importorskip(library)
+    if module is nnx:
+        model, grad = nnx.LayerNorm(16, rngs=nnx.Rngs(0)), nnx.grad
+    else:
+        model, grad = module.nn.LayerNorm(16), module.filter_grad
+    got = jax.tree.leaves(grad(loss)(xnorm_jax.fuse(part(model), backend=backend)))
+    assert len(got) == 2
+    assert_close(got, jax.tree.leaves(grad(loss)(model)))
+
+
 @DTYPES
 def test_equinox_models_under_vmap(dtype):
     eqx = pytest.importorskip("equinox")
@@ -149,9 +166,10 @@ def test_off_a_gpu_nothing_is_replaced(monkeypatch):
         xnorm_jax.fuse(rms, backend="triton")(*inputs)
 
 
-def test_the_native_backend_serves_forward_mode():
+@pytest.mark.parametrize("backend", ["native", "interpret"])
+def test_forward_mode(backend):
     inputs = tuple(arrays((4, 16), (16,)))
-    assert_close(jax.jvp(xnorm_jax.fuse(rms, backend="native"), inputs, inputs), jax.jvp(rms, inputs, inputs))
+    assert_close(jax.jvp(xnorm_jax.fuse(rms, backend=backend), inputs, inputs), jax.jvp(rms, inputs, inputs))
 
 
 def test_explain_names_the_users_line_and_needs_only_shapes():

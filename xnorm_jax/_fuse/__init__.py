@@ -15,11 +15,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import jax
+from jax.tree_util import Partial
 
 from xnorm import _backend
 from xnorm._recognise.report import Report
 from xnorm_jax import _launch
-from xnorm_jax._fuse.arguments import Form, Given
+from xnorm_jax._fuse.arguments import Form, Given, model_of
 from xnorm_jax._fuse.rewrite import Rewrite
 
 Result = TypeVar("Result")
@@ -34,6 +35,7 @@ def fuse(f: Any = None, *, backend: str = "auto") -> Any:
 
     It is also a decorator, with or without arguments. `f` is any function of pytrees, or a model. It is
     traced as by `jax.jit`, except that leaves that are not arrays stay as they are. Put `grad` outside it.
+    For a model, the result is a pytree that holds it, so it can be trained in the model's place.
 
     With `backend="auto"` and no GPU, nothing is replaced, and `f` is simply called.
     """
@@ -50,8 +52,7 @@ def fuse(f: Any = None, *, backend: str = "auto") -> Any:
     compiled = jax.jit(rewritten, static_argnums=0)
     replaces = functools.cache(lambda: _replaces(backend))  # not yet, since it starts JAX's backend
 
-    @functools.wraps(f, updated=())
-    def fused(*args: Any, **kwargs: Any) -> Any:
+    def run(f: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not replaces():
             return f(*args, **kwargs)
         given = Given(f, args, kwargs)
@@ -59,7 +60,9 @@ def fuse(f: Any = None, *, backend: str = "auto") -> Any:
             return given.finish(compiled(given.form, given.arrays))
         return given.finish(jax.jit(functools.partial(rewritten, given.form))(given.arrays))
 
-    return fused
+    if (model := model_of(f)) is not None:
+        return Partial(run, model)  # a closure would hide its parameters from `grad` and from optimisers
+    return functools.wraps(f, updated=())(lambda *args, **kwargs: run(f, *args, **kwargs))
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -57,7 +57,8 @@ class Given:
     """A call. A model's own arrays count among its arguments, so that a later call sees their new values."""
 
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        pure, self._update = state.split((_as_pytree(f), args, kwargs))
+        model = model_of(f)
+        pure, self._update = state.split((Partial(f) if model is None else model, args, kwargs))
         self.form, self.arrays = Form.of(pure)
 
     def finish(self, returned: tuple[Form, list[Any]]) -> Any:
@@ -70,10 +71,12 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
 
 
-def _as_pytree(f: Any) -> Any:
+def model_of(f: Any) -> Any:
+    """A model, or a method of one, as a pytree that can be called. None for a plain function."""
+
     def is_model(value: Any) -> bool:
         return state.is_stateful(value) or not jax.tree_util.all_leaves([value])
 
     if inspect.ismethod(f) and is_model(f.__self__):
         return Partial(f.__func__, f.__self__)
-    return f if is_model(f) else Partial(f)
+    return f if is_model(f) else None
