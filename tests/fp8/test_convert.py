@@ -76,6 +76,14 @@ def test_what_is_left_and_why():
     assert [*fp8.convert(Block(), include=["mlp.*"], exclude=["*.up"]).swapped] == ["mlp.gate", "mlp.down"]
 
 
+def test_stacked_experts_are_listed():
+    experts, positions = (nn.ParameterDict({"all": torch.ones(count, 16, 16)}) for count in (4, 1))
+    others = {"positions": positions, "convolution": nn.Conv1d(16, 16, 3), "lazy": nn.LazyBatchNorm1d()}
+    report = fp8.convert(nn.ModuleDict({"experts": experts} | others))
+    assert not report.swapped and [*report.skipped] == ["experts"]
+    assert "stack of matrices" in report.skipped["experts"]
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="model must be"):
         fp8.convert(torch.ones(2))

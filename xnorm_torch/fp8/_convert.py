@@ -57,7 +57,7 @@ def convert(
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     check_options(recipe, backend)
     chosen = selected(model, include, exclude)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    layers = {name: module for name, module in model.named_modules() if _multiplies(module)}
     swapped, skipped, before = {}, {}, {}
     for name, layer in layers.items():
         if layer not in chosen:
@@ -82,7 +82,19 @@ def _restore(layer: nn.Module, options: Options) -> None:
         del vars(layer)[OPTIONS]
 
 
-def _obstacle(layer: nn.Linear, recipe: str) -> str | None:
+def _multiplies(module: nn.Module) -> bool:
+    """Whether it is a linear layer, or seems to hold a stack of them, as a mixture of experts does."""
+    if isinstance(module, nn.Linear):
+        return True
+    if hasattr(module, "kernel_size"):  # a convolution
+        return False
+    own = [p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
+    return any(p.ndim == 3 and min(p.shape) > 1 for p in own)
+
+
+def _obstacle(layer: nn.Module, recipe: str) -> str | None:
+    if not isinstance(layer, nn.Linear):
+        return "holds a stack of matrices, as experts do, and only an nn.Linear is converted"
     if type(layer) not in (nn.Linear, Fp8Linear):
         return f"is a {type(layer).__name__}, and no plain nn.Linear"
     if "forward" in vars(layer):
