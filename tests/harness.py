@@ -227,10 +227,13 @@ def verify(case, backend, arrays=None, oracle=None):
         # No kernel makes the tables' gradients, nor that of `x_bias` without `y` in the loss.
         by_framework = ("d_cos", "d_sin", *["d_x_bias"] * ("y" not in case.loss))
         names = [name for name in results["torch"] if name not in by_framework]
-        if case.layout == "transposed" and "rope" in case.options:  # PyTorch adds up rows in memory order
-            summed = [f"d_{name}" for name in case.dtypes if case.shape(name)[:-1] != case.leading]
-            names = [name for name in names if name not in summed or len(case.leading) < 2]
-        differing = [name for name in names if not same_bits(*(results[f][name] for f in FRONTENDS))]
+        expected = results["torch"]
+        if case.layout == "transposed" and "rope" in case.options:
+            # PyTorch adds up such rows in their order in memory, so its sums need JAX's layout.
+            dense = run(case, "torch", backend, {name: a.contiguous() for name, a in arrays.items()})
+            summed = [f"d_{name}" for name in case.trained if case.shape(name)[:-1] != case.leading]
+            expected = expected | {name: dense[name] for name in summed}
+        differing = [name for name in names if not same_bits(expected[name], results["jax"][name])]
         assert not differing, f"the frontends' bits differ in {differing}\n{case!r}"
     return results["torch"]
 
