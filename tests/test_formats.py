@@ -112,6 +112,18 @@ def test_every_tie_of_four_bits_goes_to_the_even_code(dtype, backend):
 
 
 @every_backend
+def test_nvfp4_divides_exactly_by_every_scale(backend):
+    """A block has a tie, or a value up to two ulps from it, beside the value that sets the scale."""
+    scales = torch.arange(8, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    near = (scales[:, None, None] * ties[:, None]).view(torch.int32) + torch.arange(-2, 3, dtype=torch.int32)
+    x = torch.zeros(len(scales), len(ties), 16)
+    x[..., 0], x[..., 1:6], x[..., 6:11] = 6 * scales[:, None], near.view(x.dtype), -near.view(x.dtype)
+    x, quant = x.flatten(1).to(device_of(backend)), Quant("nvfp4")
+    assert_quantised(call("torch", "quantize", x, quant, backend=backend), x, quant)
+
+
+@every_backend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "nvfp4-global"])
 def test_the_bits_are_torchao_s(name, dtype, backend):

@@ -24,6 +24,13 @@ ROUND_PAIR = tl.constexpr(
 )
 # The portable form spends 8 more instructions on subnormals, which the `1 +` absorbs anyway.
 LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
+SIZE = tl.constexpr("{ .reg .f32 a; abs.f32 a, $1; mul.rn.sat.f32 $0, a, $2; }")
+FINE_SIZE = tl.constexpr(
+    "{ .reg .f32 a, b; abs.f32 a, $1; mul.rn.f32 b, a, $3; fma.rn.sat.f32 $0, a, $2, b; }"
+)
+SIGNED_CODE = tl.constexpr(
+    "{ .reg .b32 c, s; mov.b32 c, $1; mov.b32 s, $2; shr.u32 s, s, 28; lop3.b32 $0, c, s, 7, 0xe4; }"
+)
 # Four values to a word of fp8. ptxas before 13.3 miscompiles a pair that is both packed into a word and taken
 # apart (Triton's issue 11111), and here nothing else can use the pairs.
 TO_WORD = (
@@ -162,6 +169,40 @@ def add_chunks(chunks):
 @triton.jit
 def row_total(values):
     return tl.sum(tl.sum(values, 2, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
+def size_of(values, tiling: tl.constexpr):
+    """`tl.abs`, which costs nothing, unless its values come from PTX and the compiler takes them for bits."""
+    if tiling.ptx:
+        size = tl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
+    else:
+        size = tl.abs(values)
+    return size
+
+
+@triton.jit
+def eighth_of_size(values, factor, rest, tiling: tl.constexpr):
+    """`|values| * (factor + rest) / 8`, at most 1, and 0 for a NaN. In PTX those limits cost nothing."""
+    if not tiling.ptx:
+        size = tl.fma(tl.abs(values), factor, 0.0 if rest is None else tl.abs(values) * rest)
+        eighth = tl.where(size == size, tl.minimum(size * 0.125, 1.0), 0.0)
+    elif rest is None:
+        eighth = tl.inline_asm_elementwise(SIZE, "=f,f,f", [values, factor * 0.125], tl.float32, True, 1)
+    else:
+        operands = [values, factor * 0.125, rest * 0.125]
+        eighth = tl.inline_asm_elementwise(FINE_SIZE, "=f,f,f,f", operands, tl.float32, True, 1)
+    return eighth
+
+
+@triton.jit
+def signed_code(code, values, tiling: tl.constexpr):
+    """The low three bits of the float `code`, under the sign of `values`. The bits above those are zero."""
+    if tiling.ptx:
+        bits = tl.inline_asm_elementwise(SIGNED_CODE, "=r,f,f", [code, values], tl.int32, True, 1)
+    else:
+        bits = code.to(tl.int32, bitcast=True) & 7 | values.to(tl.int32, bitcast=True) >> 28 & 8
+    return bits
 
 
 @triton.jit

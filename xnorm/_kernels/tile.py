@@ -114,12 +114,12 @@ def chunk(at: Place, index, tiling: tl.constexpr) -> Lanes:
 
 
 @triton.jit
-def runs(at: Place, index, span: tl.constexpr, tiling: tl.constexpr) -> Lanes:
-    """One lane for each `span` columns of the tile's `index`-th chunk."""
+def runs(at: Place, index, span: tl.constexpr, tiling: tl.constexpr, copies: tl.constexpr = 1) -> Lanes:
+    """One lane, or so many `copies` of it, for each `span` columns of the tile's `index`-th chunk."""
     group = groups(at, tiling)
     count: tl.constexpr = tiling.chunk // span
     in_group: tl.constexpr = tiling.group // span
-    run = (at.piece * tiling.chunks + index) * count + tl.arange(0, count)[None, None, :]
+    run = (at.piece * tiling.chunks + index) * count + tl.arange(0, count * copies)[None, None, :] // copies
     return lanes(at, group.column * in_group + run, group.in_row & (run < in_group), tiling)
 
 

@@ -60,15 +60,16 @@ class BlockScale(Scaling):
         return code
 
     @device
-    def element(self, q: tl.tensor, h: tl.tensor) -> tl.tensor:
-        """Likewise, for `q`, which is `h` over its scale. The cast to e4m3 saturates by itself."""
-        if self.packing == 2:
-            size = tl.minimum(tl.abs(q), self.highest)
-            power = tl.maximum(size, 1.0).to(tl.int32, bitcast=True) & 0x7F800000
-            # The sum counts halves of `power` in its low bits. Two more cancel the exponent's bias.
-            halves = tl.fma(power.to(tl.float32, bitcast=True), 2.0**22 + 1, size).to(tl.int32, bitcast=True)
-            q = (halves + (power >> 22)) & 7 | h.to(tl.int32, bitcast=True) >> 28 & 8
-        return q
+    def e2m1(self, h: tl.tensor, factor: tl.tensor, rest: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
+        """The code that is nearest to `h * (factor + rest)`. Hopper has no instruction for it.
+
+        The codes of sizes from 0 to 8 are the least of three lines, each rounded to an integer by a sum. The
+        last line passes 6.5 just after a size of 5, and is so shallow that it never reaches 7.5.
+        """
+        eighth = arithmetic.eighth_of_size(h, factor, rest, tiling)
+        code = tl.minimum(tl.fma(eighth, 16.0, 2.0**23), tl.fma(eighth, 8.0, 2.0**23 + 2))
+        code = tl.minimum(code, tl.fma(eighth, 2.3999999, 2.0**23 + 5))
+        return arithmetic.signed_code(code, h, tiling)
 
     @device
     def write(
@@ -118,8 +119,9 @@ class MicroScale(BlockScale):
 
     @device
     def forward(self, h: tl.tensor, byte: tl.tensor, at: tile.Lanes, tiling: tl.constexpr) -> tl.tensor:
-        inverse = tl.where(byte == 0, 127, tl.maximum(254 - byte, 1)) << 23
-        return self.element(h * inverse.to(tl.float32, bitcast=True), h)
+        inverse = (tl.where(byte == 0, 127, tl.maximum(254 - byte, 1)) << 23).to(tl.float32, bitcast=True)
+        # The cast to e4m3 saturates by itself.
+        return h * inverse if self.packing == 1 else self.e2m1(h, inverse, None, tiling)
 
 
 @dataclass(frozen=True)
@@ -152,15 +154,20 @@ class TwoLevelScale(BlockScale):
         scale = arithmetic.average(amax, 6)
         if overall is not None:
             scale = tl.div_rn(scale, overall)
-        return arithmetic.clip(scale, self.LEAST, self.MOST).to(tl.float8e4nv).to(tl.float32)
+        scale = arithmetic.clip(scale, self.LEAST, self.MOST)
+        # It is rounded by a sum, since a cast must have no other use than its store.
+        rounder = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        return tl.fma(rounder, -(2.0**20), tl.fma(rounder, 2.0**20, scale))
 
     @device
     def forward(
         self, h: tl.tensor, overall: tl.tensor, scale: tl.tensor, at: tile.Lanes, tiling: tl.constexpr
     ) -> tl.tensor:
         if overall is None:
-            size = tl.minimum(tl.abs(h), self.MOST * self.highest)  # keeps infinity away from `divide`
-            q = arithmetic.divide(size, scale, arithmetic.invert(scale, tiling))
+            # The scale has so few digits that a reciprocal in two parts divides by it exactly. Both parts are
+            # positive, which keeps an infinity.
+            factor = arithmetic.invert(scale, tiling, True) * (1 - 2.0**-20)
+            codes = self.e2m1(h, factor, tl.fma(scale, -factor, 1.0) * factor, tiling)
         else:
-            q = h * tl.div_rn(tl.div_rn(1.0, overall), scale)
-        return self.element(q, h)
+            codes = self.e2m1(h, tl.div_rn(tl.div_rn(1.0, overall), scale), None, tiling)
+        return codes

@@ -95,7 +95,7 @@ class Scaling(Quantising, Measuring):
         """For a chunk that holds whole runs of `span` columns, each with its scale."""
         count: tl.constexpr = tiling.chunk // self.span  # type: ignore[operator]
         runs = tl.reshape(h, (tiling.rows, tiling.groups, count, self.span))
-        scale = self.scale_for(arithmetic.largest(tl.abs(runs), 3), *operands)
+        scale = self.scale_for(arithmetic.largest(arithmetic.size_of(runs, tiling), 3), *operands)
         lanes = tile.chunk(at, index, tiling)
         values = tl.reshape(self.forward(runs, *operands, scale, lanes, tiling), h.shape)
         if self.packing == 1:
@@ -104,8 +104,13 @@ class Scaling(Quantising, Measuring):
             pairs = tile.runs(at, index, 2, tiling)
             tile.store_statistic(y, arithmetic.pack(values, 2), pairs, tiling.width // 2, tiling)
 
-        where = tile.runs(at, index, self.span, tiling)
-        scale = tl.reshape(scale, (tiling.rows, tiling.groups, count))
+        # If a single thread of each run stored its scale, they would all have to meet at barriers. In a tile
+        # of several rows or groups, the compiler has them meet anyway.
+        repeats: tl.constexpr = tiling.rows * tiling.groups == 1 and self.span > tiling.vector  # type: ignore[operator]
+        copies: tl.constexpr = self.span // tiling.vector if repeats else 1  # type: ignore[operator]
+        where = tile.runs(at, index, self.span, tiling, copies)
+        scale = tl.broadcast_to(scale, (tiling.rows, tiling.groups, count, copies))
+        scale = tl.reshape(scale, (tiling.rows, tiling.groups, count * copies))
         if self.statistics[0].blocks is None:
             pointers = tile.statistic_address(scale_out, where, tiling.width // self.span, tiling)
         else:
