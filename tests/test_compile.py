@@ -169,6 +169,11 @@ def test_experts_and_formats(name, target, tmp_path):
         assert_good_code(case, device, tmp_path)
 
 
+def test_a_row_s_four_bit_cast_exchanges_nothing_through_shared_memory():
+    ((_, kernel),) = compiled(ACROSS_ROWS["nvfp4"], DEVICES["sm_90"])
+    assert kernel.metadata.shared == 0
+
+
 @pytest.mark.parametrize(
     ("dtype", "weight", "width"),
     [("bfloat16", "float32", 13312), ("float16", "float16", 14336), ("float32", "float32", 12288)],

@@ -103,6 +103,13 @@ def test_any_width_and_strides_where_no_group_needs_them(name, backend):
     assert_quantised(call("torch", "quantize", x, QUANTS[name], backend=backend), x, QUANTS[name])
 
 
+@on_kernels
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4-swizzled"])
+def test_four_bits_in_several_chunks_of_a_row(name, backend):
+    x = wild(3, 7200, backend=backend)
+    assert_quantised(call("torch", "quantize", x, QUANTS[name], backend=backend), x, QUANTS[name])
+
+
 @every_backend
 @pytest.mark.parametrize("dtype", ["mxfp4", "nvfp4"])
 def test_every_tie_of_four_bits_goes_to_the_even_code(dtype, backend):

@@ -76,6 +76,8 @@ class View:
         self.copies = tuple(o for o in outputs if o.copies and o.name in self._writes)
         routed = kernel.program.inputs[kernel.program.lead].routed
         self.slots_as_rows = routed.slots if routed and not routed.per_slot else 0  # of each token
+        rows = [v.slot for v in self.values if v.slot and v.operand.in_every_row and v.operand.routed is None]
+        self.prefetched = _whole_rows(rows, kernel.tiling.width)
 
     def __repr__(self) -> str:
         return repr(self.kernel)
@@ -155,8 +157,6 @@ class ForwardView(View):
         vectors = [value for value in read if _is_shared(value) and value.step > stops[0]]
         self.with_row = tuple(value for value in read if value not in vectors)
         self.early, late = (tuple(vectors), []) if kernel.tiling.early else ((), vectors)
-        rows = [value.slot for value in read if value.operand.in_every_row and value.operand.routed is None]
-        self.prefetched = _whole_rows(rows, kernel.tiling.width)
         self.stretches = tuple(
             self._stretch(start, stop, (value for value in late if start <= value.step < stop))
             for start, stop in zip([0, *stops], stops, strict=False)

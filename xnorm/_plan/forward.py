@@ -38,9 +38,9 @@ def _blocks(p: Planner) -> None:
     """First whatever takes in whole groups, rows or columns, and then the tiles that write."""
     width, block = p.form.width, p.steps[-1].block
     made = _measure_all(p)
-    reads, packing = p.inputs + made, p.job.program.outputs["y"].span or 1
-    tiling = _tuning.blocks(p.work, packing, p.device)
-    if block == (None, None):
+    reads, whole = p.inputs + made, block == (None, None)
+    tiling = _tuning.blocks(p.work, not made and not whole, p.device)
+    if whole:
         maxima = [
             p.batch_scratch("row_maxima", "float32", width, Blocks(1, tiling.chunk, transposed=True)),
             p.batch_scratch("column_maxima", "float32", width, Blocks(tiling.rows, 1)),

@@ -107,6 +107,10 @@ def _even_choices(work: Work, device: Device) -> Choices:
     columns = max(vector_of(group), HALF_VECTOR)  # of one chunk, per thread
     chunk = min(chunk_for(group, COLUMNS_PER_THREAD // columns), THREADS * columns)
 
+    # A core then holds two programs and not one: 90% against 77% at width 4100.
+    if vector_of(group) == HALF_VECTOR and LONG_GROUP < group <= MOST_CHUNKS * SMALL_PROGRAM * HALF_VECTOR:
+        yield tile_for(width, group, SMALL_PROGRAM * HALF_VECTOR, SMALL_PROGRAM, device), NO_SPILL
+
     if group == power_of_two(group) and group <= LONG_GROUP:
         # One program of 256 threads does worse than two of 128, or one of 512: 93% against 96%.
         exact = group // 2 if group == CHUNK else group
@@ -125,8 +129,18 @@ def _even_choices(work: Work, device: Device) -> Choices:
 # What a lane of a lean tile costs, by its (chunk, threads). The values are fitted. Such a tile has twice the
 # arithmetic, in idle lanes too, and 512 threads hide it best.
 LEAN_COSTS = {(4096, 512): 1.0, (2048, 256): 1.15}
-# A gate adds so much more that 512 threads are worth narrow loads: 86% against 83% at width 13312.
+# A gate adds so much more that 512 threads are worth narrow loads. But those cannot be copied ahead, so a
+# longer row of full vectors takes 256: 95% against 87% at width 13312, on an H100.
 GATED_LEAN_COSTS = {**LEAN_COSTS, (2048, 512): 1.1}
+LONG_GATED_LEAN_COSTS = {**LEAN_COSTS, (2048, 256): 1.1}
+LONG_GATED_GROUP = 10240
+
+
+def _lean_costs(work: Work) -> dict[tuple[int, int], float]:
+    if not work.gated:
+        return LEAN_COSTS
+    long = work.group > LONG_GATED_GROUP and vector_of(work.group) == FULL_VECTOR
+    return LONG_GATED_LEAN_COSTS if long else GATED_LEAN_COSTS
 
 
 def _long_choices(work: Work, device: Device) -> Choices:
@@ -136,7 +150,7 @@ def _long_choices(work: Work, device: Device) -> Choices:
 
     last = lean(CHUNK, THREADS)
     if not registers.gate_is_brief(work):
-        costs = {lean(*key): cost for key, cost in (GATED_LEAN_COSTS if work.gated else LEAN_COSTS).items()}
+        costs = {lean(*key): cost for key, cost in _lean_costs(work).items()}
         for tiling in sorted(costs, key=lambda tiling: costs[tiling] * tiling.size):
             if tiling.chunks <= MOST_LONG_CHUNKS:
                 yield tiling, LONG_SPILL

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from xnorm._tuning import registers, ropes
 from xnorm._tuning.device import Device
-from xnorm._tuning.tiles import PREFETCH_COLUMNS, SMALL_PROGRAM, threads_of
+from xnorm._tuning.tiles import PREFETCH_BYTES, PREFETCH_COLUMNS, SMALL_PROGRAM, threads_of
 from xnorm._tuning.tiling import FULL_VECTOR, HALF_VECTOR, Tiling, power_of_two
 from xnorm._tuning.work import Work
 
@@ -19,6 +19,9 @@ PROGRAM_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # that may share a core; fitted
 # 101% against 94% for the L2 norm, on an H100.
 PASSING_PROGRAMS = 4
 PASSING_THREADS = 512
+# Each program prefetches its next tile. From further ahead, the L2 drops some before their use: 95% against
+# 90% for RMSNorm and rope with 8 programs on a core and not 12, on an H100.
+FURTHEST_PREFETCH = 1.25 * PREFETCH_BYTES
 
 
 def choose(work: Work, order: Tiling, device: Device) -> Tiling:
@@ -27,12 +30,15 @@ def choose(work: Work, order: Tiling, device: Device) -> Tiling:
     if order.revisits:  # a second program, or a prefetch, would push the row out of the caches
         limit = registers.limit(order, 1, device) if nvidia else 0
         return replace(order, persistent=True, per_core=1, registers=limit)
-    if ropes.is_narrow(work, order):
+    if narrow_rope := ropes.is_narrow(work, order):
         order = ropes.backward(work, order, device)
     counts = _program_counts(work, order, device)
     crowded = counts[-1] >= max(2, min(PASSING_PROGRAMS, PASSING_THREADS // threads_of(order, device)))
     if crowded and not work.summed_vectors:
         return order
+    if narrow_rope:
+        ahead = device.cores * order.size * work.input_bytes  # for each program on a core
+        counts = [n for n in counts if n * ahead <= FURTHEST_PREFETCH] or counts[:1]
     options = _ways_to_copy(work, order, counts, device) if _copies_pay(work, order, device) else []
     programs, stages = min(options, key=lambda way: _cost(work, order, device, *way), default=(counts[-1], 1))
     prefetches = nvidia and (stages == 1 or _needs_both(work, order, device))
@@ -70,7 +76,8 @@ def _program_counts(work: Work, tiling: Tiling, device: Device) -> list[int]:
     return [n for n in PROGRAM_COUNTS if n <= most and needed <= registers.limit(tiling, n, device)]
 
 
-HALF_COPIES_UP_TO = 5120  # columns in a group; a wider one needs copies of a full vector. It is fitted.
+# A wider group needs copies of a full vector, and so does a long one in a small program. It is fitted.
+HALF_COPIES_UP_TO = 5120
 
 
 def _copies_pay(work: Work, tiling: Tiling, device: Device) -> bool:
@@ -79,7 +86,8 @@ def _copies_pay(work: Work, tiling: Tiling, device: Device) -> bool:
     They also bypass the L1 cache, where the heads of a rope share its tables: 35% against 94% on an H100.
     """
     columns = min(tiling.vector, tiling.size // (tiling.chunks * threads_of(tiling, device)))  # in one copy
-    least = HALF_VECTOR if tiling.group <= HALF_COPIES_UP_TO else FULL_VECTOR
+    widest = HALF_COPIES_UP_TO if threads_of(tiling, device) > SMALL_PROGRAM else registers.LONG_GROUP
+    least = HALF_VECTOR if tiling.group <= widest else FULL_VECTOR
     return device.copies_asynchronously and columns >= least and not work.pairs
 
 

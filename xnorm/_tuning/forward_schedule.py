@@ -13,11 +13,14 @@ from xnorm._tuning.forward_order import SMALL_CHUNK
 from xnorm._tuning.registers import HALF_BYTES, LIMITED_ARCH
 from xnorm._tuning.tiles import (
     LANES_PER_THREAD,
-    PREFETCH_COLUMNS,
+    MOST_LANES,
     SMALL_PROGRAM,
+    WARP_LOAD,
     fitting_chunk,
+    lanes_for,
     threads_of,
     with_more_rows,
+    with_prefetch,
 )
 from xnorm._tuning.tiling import FULL_VECTOR, Tiling, ceil_div, power_of_two
 from xnorm._tuning.work import Work
@@ -33,22 +36,18 @@ def choose(work: Work, order: Tiling, device: Device) -> Tiling:
         return replace(tiling, regrouped=replace(tiling.regrouped, rows=tiling.rows))
     if work.dynamic_scale:
         return replace(tiling, registers=_quantising_limit(work, tiling, device))
-    return _with_prefetch(work, replace(tiling, early=_loads_vectors_early(work, tiling)), device)
+    tiling = replace(tiling, early=_loads_vectors_early(work, tiling))
+    return with_prefetch(work, tiling, device) if _waits_for_memory(work) else tiling
 
 
-PREFETCH_BYTES = 4 * 2**20  # how far ahead: about what memory delivers while a program waits for its row
+def _waits_for_memory(work: Work) -> bool:
+    """Whether registers leave a core too few programs to keep memory busy, so that they should prefetch.
 
-
-def _with_prefetch(work: Work, tiling: Tiling, device: Device) -> Tiling:
-    """A modulation's registers leave a core too few programs to keep memory busy: 94% against 88% at 1152.
-
-    With groups it has enough of them, and a prefetch costs four points.
+    A modulation does: 94% against 88% at width 1152. So does a rope whose heads share no tables: 100% against
+    96% with heads of 80, on an H100. With groups there are enough programs, and a prefetch costs four points.
     """
-    modulated = work.broadcasts_late and not work.pairs and work.group == work.width
-    if device.vendor != "cuda" or not modulated or tiling.vector < FULL_VECTOR:
-        return tiling
-    ahead = ceil_div(PREFETCH_BYTES, tiling.rows * work.width * work.input_bytes)
-    return replace(tiling, prefetch=PREFETCH_COLUMNS, ahead=ahead)
+    crowded = work.width <= WARP_LOAD if work.pairs else work.broadcasts_late
+    return crowded and work.group == work.width
 
 
 SPARSE_LANES_PER_THREAD = 3 * FULL_VECTOR  # fitted
@@ -117,6 +116,9 @@ def _quantising_limit(work: Work, tiling: Tiling, device: Device) -> int:
 ELEMENTWISE_TILE = SMALL_CHUNK
 DOUBLE_TILE = 2 * SMALL_CHUNK  # to quantise, or for rows that slots share; fitted
 LEAST_ELEMENTWISE_CHUNK = 64  # fitted
+# Four-bit values of several rows change threads on their way out, so a tile takes chunks of one row instead:
+# 102% against 92% for a plain cast to NVFP4, on an H100.
+PACKED_CHUNKS = (4, 3, 2)
 
 
 def elementwise(work: Work, device: Device) -> Tiling:
@@ -126,6 +128,9 @@ def elementwise(work: Work, device: Device) -> Tiling:
     size = DOUBLE_TILE if work.quantised or (work.routed and not work.routed.per_slot) else ELEMENTWISE_TILE
     # Chunks of one head would otherwise fetch the same sectors, each in a program of its own.
     chunks = ceil_div(group, chunk) if work.pairs and group <= SMALL_CHUNK else 1
-    warps = SMALL_PROGRAM // device.warp
-    tiling = Tiling(work.width, group, chunk, chunks, rows=size // chunk, warps=warps, scales="runs")
+    rows, warps = size // chunk, SMALL_PROGRAM // device.warp
+    if work.packing > 1 and chunk == SMALL_CHUNK and not work.routed:
+        fitting = (n for n in PACKED_CHUNKS if lanes_for(group, n * chunk) <= MOST_LANES * group)
+        rows, chunks = 1, next(fitting, 1)
+    tiling = Tiling(work.width, group, chunk, chunks, rows=rows, warps=warps, scales="runs")
     return ropes.alone(work, tiling, device)

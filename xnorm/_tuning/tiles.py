@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from xnorm._tuning.device import Device
 from xnorm._tuning.tiling import FULL_VECTOR, Tiling, ceil_div, power_of_two, vector_of
+from xnorm._tuning.work import Work
 
 MAX_THREADS = 1024  # in one program, on any device
 SMALL_PROGRAM = 128  # threads, the fewest that most tiles take; fitted
@@ -66,6 +67,7 @@ def tile_for(
 LANES_PER_THREAD = 2 * FULL_VECTOR  # so that a thread has two loads in flight; fitted
 FULL_TILE = 7168  # lanes, for any threads: a second row of 7001 takes gated RMSNorm from 84% to 55%
 PREFETCH_COLUMNS = 32  # for each request to the L2; fitted
+PREFETCH_BYTES = 4 * 2**20  # how far ahead: about what memory delivers while a program waits for its tile
 
 
 def with_more_rows(tiling: Tiling, device: Device, per_thread: int = LANES_PER_THREAD) -> Tiling:
@@ -73,6 +75,14 @@ def with_more_rows(tiling: Tiling, device: Device, per_thread: int = LANES_PER_T
     while tiling.size < min(threads_of(tiling, device) * per_thread, FULL_TILE):
         tiling = replace(tiling, rows=2 * tiling.rows)
     return tiling
+
+
+def with_prefetch(work: Work, tiling: Tiling, device: Device) -> Tiling:
+    """Have each program ask the L2 for a tile of a later strip, unless even the next lies too far ahead."""
+    ahead = round(PREFETCH_BYTES / (tiling.rows * work.width * work.input_bytes))
+    if device.vendor != "cuda" or tiling.vector < FULL_VECTOR or not ahead:
+        return tiling
+    return replace(tiling, prefetch=PREFETCH_COLUMNS, ahead=ahead)
 
 
 def threads_of(tiling: Tiling, device: Device) -> int:
