@@ -357,6 +357,7 @@ MATRIX += [  # the backward pass reads its inputs again
     Case("rms_norm_gated", (3,), 22016, dict.fromkeys(("x", "z", "weight"), "bfloat16"), layout="sliced"),
     Case("rms_norm", (3,), 57344, {"x": "float16", "weight": "float16"}, {"group_size": 28672}),
 ]
+MATRIX += [case_of("add_layer_norm", (5,), 4100)]  # many chunks of half vectors
 
 
 def random_case(seed):
