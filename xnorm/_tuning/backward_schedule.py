@@ -37,8 +37,8 @@ def choose(work: Work, order: Tiling, device: Device) -> Tiling:
     if crowded and not work.summed_vectors:
         return order
     if narrow_rope:
-        ahead = device.cores * order.size * work.input_bytes  # for each program on a core
-        counts = [n for n in counts if n * ahead <= FURTHEST_PREFETCH] or counts[:1]
+        near = FURTHEST_PREFETCH / (device.cores * order.size * work.input_bytes)
+        counts = [n for n in counts if n <= max(near, BUSY_THREADS / threads_of(order, device))]
     options = _ways_to_copy(work, order, counts, device) if _copies_pay(work, order, device) else []
     programs, stages = min(options, key=lambda way: _cost(work, order, device, *way), default=(counts[-1], 1))
     prefetches = nvidia and (stages == 1 or _needs_both(work, order, device))
