@@ -19,7 +19,7 @@ PROGRAM_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # that may share a core; fitted
 # 101% against 94% for the L2 norm, on an H100.
 PASSING_PROGRAMS = 4
 PASSING_THREADS = 512
-# Each program prefetches its next tile. From further ahead, the L2 drops some before their use: 95% against
+# Each program prefetches its next tile. To be further ahead than this, all together, is slower: 95% against
 # 90% for RMSNorm and rope with 8 programs on a core and not 12, on an H100.
 FURTHEST_PREFETCH = 1.25 * PREFETCH_BYTES
 
