@@ -24,6 +24,7 @@ ROUND_PAIR = tl.constexpr(
 )
 # The portable form spends 8 more instructions on subnormals, which the `1 +` absorbs anyway.
 LOGISTIC = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.rn.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
+# For casts to four bits: see `eighth_of_size` and `signed_code`.
 SIZE = tl.constexpr("{ .reg .f32 a; abs.f32 a, $1; mul.rn.sat.f32 $0, a, $2; }")
 FINE_SIZE = tl.constexpr(
     "{ .reg .f32 a, b; abs.f32 a, $1; mul.rn.f32 b, a, $3; fma.rn.sat.f32 $0, a, $2, b; }"

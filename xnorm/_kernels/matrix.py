@@ -46,7 +46,7 @@ def store_own(array, values, operand: tl.constexpr, at: Place, tiling: tl.conste
     row = at.strip * values.shape[0] + tl.arange(0, values.shape[0])[:, None, None]
     column = at.piece * values.shape[2] + tl.arange(0, values.shape[2])[None, None, :]
     where = Lanes(at, row, column, column < across, (column < across) & (row < down), at.piece * 0)
-    # Other tiles write the rest of each sector, so the L2 must keep it until they have: 89% against 86%.
+    # Other tiles write the rest of each sector, so ask the L2 to keep it: 89% against 86% on an H100.
     evict: tl.constexpr = None if operand.rows_innermost else "evict_last"
     pointers = address(array, operand, where, tiling)
     tl.store(pointers, values.to(array.dtype.element_ty), where.mask, eviction_policy=evict)
