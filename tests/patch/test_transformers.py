@@ -52,7 +52,7 @@ def build(family):
     config = transformers.AutoConfig.for_model(family, use_cache=False, **tokens, **sizes, **CONFIGS[family])
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # weights of exactly 0 or 1 would hide a wrong offset
-        for name in norms_of(model):
+        for name in sorted(norms_of(model)):  # a set's order, and so the draws, would differ between runs
             weight = model.get_submodule(name).weight
             weight += 0.2 * torch.randn_like(weight)
     return model
