@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from xnorm._tuning import registers, ropes
 from xnorm._tuning.device import Device
-from xnorm._tuning.tiles import PREFETCH_BYTES, PREFETCH_COLUMNS, SMALL_PROGRAM, threads_of
+from xnorm._tuning.tiles import PREFETCH_COLUMNS, SMALL_PROGRAM, threads_of
 from xnorm._tuning.tiling import FULL_VECTOR, HALF_VECTOR, Tiling, power_of_two
 from xnorm._tuning.work import Work
 
@@ -19,9 +19,6 @@ PROGRAM_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # that may share a core; fitted
 # 101% against 94% for the L2 norm, on an H100.
 PASSING_PROGRAMS = 4
 PASSING_THREADS = 512
-# Each program prefetches its next tile. To be further ahead than this, all together, is slower: 95% against
-# 90% for RMSNorm and rope with 8 programs on a core and not 12, on an H100.
-FURTHEST_PREFETCH = 1.25 * PREFETCH_BYTES
 
 
 def choose(work: Work, order: Tiling, device: Device) -> Tiling:
@@ -30,18 +27,15 @@ def choose(work: Work, order: Tiling, device: Device) -> Tiling:
     if order.revisits:  # a second program, or a prefetch, would push the row out of the caches
         limit = registers.limit(order, 1, device) if nvidia else 0
         return replace(order, persistent=True, per_core=1, registers=limit)
-    if narrow_rope := ropes.is_narrow(work, order):
+    if ropes.is_narrow(work, order):
         order = ropes.backward(work, order, device)
     counts = _program_counts(work, order, device)
     crowded = counts[-1] >= max(2, min(PASSING_PROGRAMS, PASSING_THREADS // threads_of(order, device)))
     if crowded and not work.summed_vectors:
         return order
-    if narrow_rope:
-        near = FURTHEST_PREFETCH / (device.cores * order.size * work.input_bytes)
-        counts = [n for n in counts if n <= max(near, BUSY_THREADS / threads_of(order, device))]
     options = _ways_to_copy(work, order, counts, device) if _copies_pay(work, order, device) else []
     programs, stages = min(options, key=lambda way: _cost(work, order, device, *way), default=(counts[-1], 1))
-    prefetches = nvidia and (stages == 1 or _needs_both(work, order, device))
+    prefetches = nvidia and _prefetch_pays(work, order, stages, device)
     return replace(
         order,
         persistent=True,
@@ -64,8 +58,11 @@ def _prefetch_columns(work: Work, tiling: Tiling) -> int:
 BOTH_THREADS = 512  # fitted
 
 
-def _needs_both(work: Work, tiling: Tiling, device: Device) -> bool:
-    """Copies and prefetches: 94% against 87% for the backward pass with a gate at width 11008, on an H100."""
+def _prefetch_pays(work: Work, tiling: Tiling, stages: int, device: Device) -> bool:
+    if stages == 1:
+        # A rope's threads with all their heads have enough loads in flight: 92% without, against 90.5%.
+        return tiling.row_run < ropes.BACKWARD_HEADS
+    # Beside copies too: 94% against 87% for the backward pass with a gate at width 11008, on an H100.
     return work.gated and tiling.lean and tiling.spare_columns and threads_of(tiling, device) == BOTH_THREADS
 
 
