@@ -44,8 +44,7 @@ def one_tile(sums, held, arrays, at: Place, op: tl.constexpr, tiling: tl.constex
     values = ()
     for i in tl.static_range(tiling.chunks):
         values += (walk.read(held[i], op.streamed, arrays, tile.chunk(at, i, tiling), op, tiling),)
-    if tiling.prefetch:
-        walk.prefetch(arrays, tile.moved(at, at.strip + at.strips), op, tiling)
+    walk.prefetch(arrays, at, op, tiling)
 
     means = ()  # of each norm that the sweeps have reached
     for w in tl.static_range(len(op.sweeps)):

@@ -16,8 +16,7 @@ from xnorm._kernels.tile import Lanes, Place
 def before_last(arrays, at: Lanes, writes: tl.constexpr, op: tl.constexpr, tiling: tl.constexpr):
     """The tile as the last step gets it, and the values of the operands."""
     values = walk.read((walk.nothing(),) * len(op.values), op.reads, arrays, at, op, tiling)
-    if tiling.prefetch:
-        walk.prefetch(arrays, tile.moved(at.place, at.place.strip + tiling.ahead), op, tiling)
+    walk.prefetch(arrays, at.place, op, tiling)
     h = widen(op.row_after(values, op.start - 1), tiling) if op.start else walk.nothing()
     h = walk.run(h, values, arrays, at, op.start, op.stop, writes, op, tiling)
     return tl.where(at.mask, h, 0.0) if op.blanks else h, values

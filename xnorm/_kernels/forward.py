@@ -21,8 +21,7 @@ def forward(arrays, sizes, op: tl.constexpr, tiling: tl.constexpr) -> None:
     values = read(values, op.with_row, arrays, at, op, tiling)
     if tiling.early:
         values = read(values, op.early, arrays, at, op, tiling)
-    if tiling.prefetch:
-        walk.prefetch(arrays, tile.moved(at, at.strip + tiling.ahead), op, tiling)
+    walk.prefetch(arrays, at, op, tiling)
     for i in tl.static_range(len(op.stretches)):
         chunks, values = advance(chunks, values, arrays, at, op.stretches[i], op, tiling)
     walk.hand_back(arrays, at, op, tiling)

@@ -76,8 +76,11 @@ class View:
         self.copies = tuple(o for o in outputs if o.copies and o.name in self._writes)
         routed = kernel.program.inputs[kernel.program.lead].routed
         self.slots_as_rows = routed.slots if routed and not routed.per_slot else 0  # of each token
+
+    @property
+    def prefetched(self) -> tuple[Slot, ...]:
         rows = [v.slot for v in self.values if v.slot and v.operand.in_every_row and v.operand.routed is None]
-        self.prefetched = _whole_rows(rows, kernel.tiling.width)
+        return _whole_rows(rows, self.kernel.tiling.width)
 
     def __repr__(self) -> str:
         return repr(self.kernel)
@@ -254,9 +257,6 @@ class BackwardView(View):
         self.held = tuple(value for value in once if value.slot.access in ("columns", "scalar"))
         self.streamed = tuple(value for value in once if value not in self.held)
 
-        ahead = [v.slot for v in self.streamed if not (v.operand.table and tiling.row_run > 1)]
-        self.prefetched = (*_whole_rows(ahead, tiling.width), *(s for s in ahead if s.access == "groups"))
-
         self._norms = [s for s, step in enumerate(self.steps) if step.normalises][::-1]
         stops = [norm + 1 for norm in self._norms if norm >= min(kernel.measures, default=0)]
         stops += [0] * (not kernel.measures)
@@ -279,6 +279,12 @@ class BackwardView(View):
         self.redone = tuple(redone(kernel.program, wanted))
         if "y" in self._writes:
             self.redone = (True,) * len(self.steps)
+
+    @property
+    def prefetched(self) -> tuple[Slot, ...]:
+        tiling = self.kernel.tiling
+        ahead = [v.slot for v in self.streamed if not (v.operand.table and tiling.row_run > 1)]
+        return (*_whole_rows(ahead, tiling.width), *(slot for slot in ahead if slot.access == "groups"))
 
     def _gradients(self, step: int, places: Iterator[int]) -> tuple[Gradient, ...]:
         found = []

@@ -96,10 +96,12 @@ def hand_back(arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr) -> None
 
 @triton.jit
 def prefetch(arrays, at: Place, op: tl.constexpr, tiling: tl.constexpr) -> None:
-    """Start moving another tile's inputs into the L2 cache."""
-    for i in tl.static_range(len(op.prefetched)):
-        array = op.source(arrays, op.prefetched[i].name)
-        if op.prefetched[i].access == "elements":
-            tile.prefetch(array, at, tiling)
-        else:
-            tile.prefetch_statistic(array, at, op.prefetched[i].length, tiling)
+    """Start moving a later tile's inputs into the L2 cache, if the tiling asks for that."""
+    if tiling.prefetch:
+        later = tile.moved(at, at.strip + (at.strips if tiling.persistent else tiling.ahead))
+        for i in tl.static_range(len(op.prefetched)):
+            array = op.source(arrays, op.prefetched[i].name)
+            if op.prefetched[i].access == "elements":
+                tile.prefetch(array, later, tiling)
+            else:
+                tile.prefetch_statistic(array, later, op.prefetched[i].length, tiling)
