@@ -186,6 +186,10 @@ class StreamView(View):
             ]
             (stop,) = watchers or [len(self.steps)]
             self.sweeps += (self._stretch(0, stop, read),)
+        self.kept = tuple(v for v in self.sweeps[0].reads if _has_columns(v) and v.operand.in_every_row)
+
+    def not_kept(self, sweep: Stretch) -> tuple[Value, ...]:
+        return tuple(value for value in sweep.reads if value not in self.kept)
 
     def pieces(self, arrays: Sequence[Any], step: int) -> tuple[Any, ...]:
         """A sweep writes them, and a merge reads them."""

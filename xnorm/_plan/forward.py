@@ -118,8 +118,7 @@ def _stream(p: Planner) -> None:
     totals = [operand.name for index in split for operand in p.steps[index].statistics if operand]
     pieces = [name for index in split for name in p.scratch(measuring[index].pieces, last.across)]
     writes = [name for name in writes if name not in totals] + pieces
-    p.launch(
-        "stream", replace(last, reverse=reverse, revisits=bool(together)), reads, writes, measures=together
-    )
+    writing = _tuning.revisiting(p.work, last, p.device) if together else last
+    p.launch("stream", replace(writing, reverse=reverse), reads, writes, measures=together)
     if split:
         p.launch("merge", _tuning.merge(last), pieces, totals, across=1, measures=tuple(split))

@@ -25,7 +25,7 @@ from xnorm._tuning.across_rows import blocks, join_maxima, sort, sort_bins
 from xnorm._tuning.backward_schedule import measure_backward, sum_across, sum_broadcast, sum_shares
 from xnorm._tuning.device import HOST, Device
 from xnorm._tuning.forward_order import merge, stream
-from xnorm._tuning.forward_schedule import elementwise
+from xnorm._tuning.forward_schedule import elementwise, revisiting
 from xnorm._tuning.passes import backward, forward
 from xnorm._tuning.tiles import MAX_THREADS
 from xnorm._tuning.tiling import Tiling
@@ -44,6 +44,7 @@ __all__ = [
     "join_maxima",
     "measure_backward",
     "merge",
+    "revisiting",
     "sort",
     "sort_bins",
     "stream",

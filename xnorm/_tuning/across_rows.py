@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from xnorm._tuning import registers
-from xnorm._tuning.device import Device
-from xnorm._tuning.registers import LIMITED_ARCH
+from xnorm._tuning.device import MEASURED_ARCH, Device
 from xnorm._tuning.tiles import with_prefetch
 from xnorm._tuning.tiling import Tiling, power_of_two
 from xnorm._tuning.work import Work
@@ -28,7 +27,7 @@ def blocks(work: Work, first: bool, device: Device) -> Tiling:
     chunk = max(min(side, power_of_two(work.width)), work.scale_group or 1)
     warps = THREADS[work.packing] * side // SIDE // device.warp
     tiling = Tiling(work.width, work.width, chunk, rows=side, warps=warps, row_run=ROW_RUN, scales="runs")
-    if device.arch == LIMITED_ARCH and side == SIDE and work.packing == 1:
+    if device.arch == MEASURED_ARCH and side == SIDE and work.packing == 1:
         tiling = replace(tiling, registers=registers.limit(tiling, PROGRAMS_PER_CORE, device))
     return with_prefetch(work, tiling, device) if first else tiling
 

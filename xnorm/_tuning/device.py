@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 # NVIDIA's architectures.
 FIRST_WITH_ASYNCHRONOUS_COPIES = 80
 FIRST_WITH_FP8 = 89
+MEASURED_ARCH = 90  # the forward pass's register limits and prefetches are for this one alone
 CORE_THREADS = {75: 1024, 86: 1536, 87: 1536, 89: 1536, 120: 1536, 121: 1536}
 USUAL_CORE_THREADS = 2048  # on all other devices
 

@@ -146,16 +146,16 @@ SWEEP_THREADS = 256  # at least
 SWEEP_CHUNK = SWEEP_THREADS * FULL_VECTOR
 SWEEP_CHUNKS = 4  # in a piece of a split group, and in a whole one as far as the limits below allow
 
-# Large chunks take so many threads that few rows are under way at once, and those stay in the L2: at width
-# 131072, 80% with chunks of 32768 and 72% with half that. More to keep per lane allows less.
-LARGEST_LIGHT_CHUNK = 32768
+# Large chunks take so many threads that few rows are under way at once, and those stay in the L2. More to
+# keep for each lane allows less. At width 131072, RMSNorm has 89% with the first, and 79% with the second.
+LARGEST_LIGHT_CHUNK = 16384
 LARGEST_CHUNK = 8192
 
 MERGE_WARPS = 4  # Triton's default
 
 
 def stream(work: Work, group: int, device: Device) -> Tiling:
-    """For the sweeps over such rows, tiled by groups of `group` columns. They need no schedule."""
+    """For the sweeps over such rows, tiled by groups of `group` columns."""
     if group > MAX_UNSPLIT:
         return Tiling(work.width, group, SWEEP_CHUNK, SWEEP_CHUNKS, warps=SWEEP_THREADS // device.warp)
     if group <= SWEEP_CHUNK:

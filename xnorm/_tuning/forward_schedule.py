@@ -8,11 +8,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from xnorm._tuning import registers, ropes
-from xnorm._tuning.device import Device
+from xnorm._tuning.device import MEASURED_ARCH, Device
 from xnorm._tuning.forward_order import SMALL_CHUNK
-from xnorm._tuning.registers import HALF_BYTES, LIMITED_ARCH
+from xnorm._tuning.registers import HALF_BYTES
 from xnorm._tuning.tiles import (
     LANES_PER_THREAD,
+    MAX_THREADS,
     MOST_LANES,
     SMALL_PROGRAM,
     WARP_LOAD,
@@ -43,10 +44,13 @@ def choose(work: Work, order: Tiling, device: Device) -> Tiling:
 def _waits_for_memory(work: Work) -> bool:
     """Whether registers leave a core too few programs to keep memory busy, so that they should prefetch.
 
-    A modulation does: 94% against 88% at width 1152. So does a rope whose heads share no tables: 100% against
-    96% with heads of 80, on an H100. With groups there are enough programs, and a prefetch costs four points.
+    A modulation does: 94% against 88% at width 1152. So does a second norm: 100% against 95% at 3072. So does
+    a long row with no gate: 100% against 97.5% at 8192. And so does a rope whose heads share no tables: 100%
+    against 96% with heads of 80, on an H100. Elsewhere there are enough programs, and a prefetch costs up to
+    four points.
     """
-    crowded = work.width <= WARP_LOAD if work.pairs else work.broadcasts_late
+    long = work.group > registers.LONG_GROUP and not work.gated
+    crowded = work.width <= WARP_LOAD if work.pairs else work.broadcasts_late or work.norms > 1 or long
     return crowded and work.group == work.width
 
 
@@ -103,13 +107,30 @@ def _quantising_limit(work: Work, tiling: Tiling, device: Device) -> int:
     """Kernels with dynamic scales wait at several barriers, and so need many programs on each core.
 
     Left alone, the assembler spends registers on loading the weight early. A limit gains some 5%. It is only
-    for kernels that hold one register for each lane.
+    for kernels that hold one register for each lane, and for Hopper: on sm_100 they would spill.
     """
     halves = max(work.row_itemsizes) == HALF_BYTES and tiling.vector == FULL_VECTOR
     one_register = halves and not work.gate_last and not work.holds_extras
-    if device.arch == LIMITED_ARCH and tiling.warps <= LIMITED_WARPS and one_register:
+    if device.arch == MEASURED_ARCH and tiling.warps <= LIMITED_WARPS and one_register:
         return min(registers.MAX_REGISTERS, registers.OVERHEAD + tiling.size // threads_of(tiling, device))
     return 0
+
+
+def revisiting(work: Work, order: Tiling, device: Device) -> Tiling:
+    """For one launch that sweeps a wide row and then writes it.
+
+    The second read and the weight double what the L2 must serve. So a long row's end stays in the registers
+    that a core can spare: 89% against 80% for RMSNorm at width 131072. A shorter row does better with two
+    programs on a core, and more steps leave nothing to spare.
+    """
+    spare = int(registers.ROW_SHARE * device.registers) * registers.REGISTER_BYTES
+    long = threads_of(order, device) == MAX_THREADS and order.group * work.input_bytes >= spare
+    plain = work.norms == 1 and not (work.holds_extras or work.broadcasts_late or work.pairs or work.routed)
+    if work.centred or work.quantised:
+        spare //= 2
+    keeps = long and plain and order.vector == FULL_VECTOR
+    kept = spare // (order.chunk * work.input_bytes) if keeps else 0
+    return replace(order, revisits=True, kept=kept)
 
 
 # One vector for each thread, in small programs, is the fastest for a GLU, at 102%.

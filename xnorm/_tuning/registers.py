@@ -19,8 +19,6 @@ OVERHEAD = 32  # registers that a thread needs whatever its tile
 LEAN_OVERHEAD = 0.25  # more for each lane of a lean tile
 PACKED = 0.5  # registers for a value that stays in 16 bits
 
-LIMITED_ARCH = 90  # the forward pass's limits were measured on Hopper; on sm_100 a quantising kernel spills
-
 ROW_SHARE = 0.5  # of a core's registers, that the forward pass may fill with the row; fitted
 LONG_GROUP = 4096  # columns, above which the backward pass is short of registers; fitted
 

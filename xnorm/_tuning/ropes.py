@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from xnorm._tuning import registers
-from xnorm._tuning.device import Device
+from xnorm._tuning.device import MEASURED_ARCH, Device
 from xnorm._tuning.tiles import WARP_LOAD, threads_of
 from xnorm._tuning.tiling import FULL_VECTOR, Tiling
 from xnorm._tuning.work import Work
@@ -40,7 +40,7 @@ def alone(work: Work, tiling: Tiling, device: Device) -> Tiling:
 
 
 def forward(work: Work, order: Tiling, device: Device) -> Tiling:
-    limited = device.arch == registers.LIMITED_ARCH and len(work.row_itemsizes) == 1
+    limited = device.arch == MEASURED_ARCH and len(work.row_itemsizes) == 1
     tiling = _with_heads(FORWARD_HEADS, work, order, device)
     return replace(tiling, early=True, registers=FORWARD_REGISTERS if limited else 0)
 

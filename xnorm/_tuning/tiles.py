@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from xnorm._tuning.device import Device
+from xnorm._tuning.device import MEASURED_ARCH, Device
 from xnorm._tuning.tiling import FULL_VECTOR, Tiling, ceil_div, power_of_two, vector_of
 from xnorm._tuning.work import Work
 
@@ -78,9 +78,12 @@ def with_more_rows(tiling: Tiling, device: Device, per_thread: int = LANES_PER_T
 
 
 def with_prefetch(work: Work, tiling: Tiling, device: Device) -> Tiling:
-    """Have each program ask the L2 for a tile of a later strip, unless even the next lies too far ahead."""
+    """Have each program ask the L2 for a tile of a later strip, unless even the next lies too far ahead.
+
+    The distance suits Hopper. Some other GPUs have an L2 that is no larger than it.
+    """
     ahead = round(PREFETCH_BYTES / (tiling.rows * work.width * work.input_bytes))
-    if device.vendor != "cuda" or tiling.vector < FULL_VECTOR or not ahead:
+    if device.arch != MEASURED_ARCH or tiling.vector < FULL_VECTOR or not ahead:
         return tiling
     return replace(tiling, prefetch=PREFETCH_COLUMNS, ahead=ahead)
 

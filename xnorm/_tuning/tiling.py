@@ -47,6 +47,7 @@ class Tiling:
     early: bool = False  # load the weight and bias with the row, and not only when the norm is known
     lean: bool = False  # keep a tile's bf16 inputs in registers and work on them twice, not its fp32 terms
     revisits: bool = False  # the launch sweeps its columns more than once
+    kept: int = 0  # so many of the last chunks then stay in registers, and are read only once
     row_run: int = 1  # so many neighbouring rows of a tile go to one thread; see `tile.lanes`
     reverse: bool = False  # run the programs last first, to meet what the launch before left in the L2
 
