@@ -6,8 +6,9 @@ import random
 
 import pytest
 
-from tests.cases import DETAILS, MATRIX, NARROW, NORM_CHOICES, STEP_CHOICES, build, random_case
-from tests.harness import TRITON, on_this_gpu, verify
+from tests.cases import DETAILS, MATRIX, NARROW, NORM_CHOICES, STEP_CHOICES, build, case_of, random_case
+from tests.harness import KERNELS, TRITON, on_this_gpu, verify
+from tests.plans import DEVICES, kernels
 from tests.sampling import draw
 
 RANDOM_CASES = int(os.environ.get("XNORM_RANDOM_CASES", "80"))
@@ -26,6 +27,23 @@ def test_matrix(case, backend):
 @pytest.mark.parametrize("backend", ON_THE_CPU)
 @pytest.mark.parametrize("case", [case for case in MATRIX if case.width <= 4096][::5], ids=str)
 def test_a_sample_on_the_cpu(case, backend):
+    verify(case, backend)
+
+
+# Some of the chunks stay in registers, or all of them. The last has idle lanes.
+KEPT = [
+    case_of("rms_norm", (2,), 65536),
+    case_of("rms_norm", (2,), 100000, "float16"),
+    case_of("add_layer_norm", (2,), 40000),
+    case_of("rms_norm_gated", (2,), 40000, "float32"),
+    case_of("add_rms_norm", (2,), 40000, options={"quant": {"dtype": "int8"}}, loss=()),
+]
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("case", KEPT, ids=str)
+def test_a_wide_row_whose_end_is_read_once(case, backend):
+    assert kernels(case, DEVICES["sm_90"])[0].tiling.kept
     verify(case, backend)
 
 

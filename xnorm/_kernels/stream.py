@@ -19,9 +19,7 @@ from xnorm._kernels.tile import Lanes, Place
 def stream(arrays, sizes, op: tl.constexpr, tiling: tl.constexpr) -> None:
     at = walk.place(arrays, sizes, op, tiling)
     known = (walk.nothing(),) * len(op.values)  # the statistics so far
-    kept = ()  # the same for each of the last chunks, with its inputs
-    for i in tl.static_range(tiling.chunks - tiling.kept, tiling.chunks):
-        kept += (walk.read(known, op.kept, arrays, tile.chunk(at, i, tiling), op, tiling, "evict_first"),)
+    kept = ()  # from the first sweep on: the same for each of the last chunks, with its inputs
     for i in tl.static_range(len(op.sweeps)):
         known, kept = sweep_columns(known, kept, arrays, at, op.sweeps[i], op, tiling)
     walk.hand_back(arrays, at, op, tiling)
@@ -45,6 +43,8 @@ def sweep_columns(
         lanes = tile.chunk(at, unkept - 1 - i if sweep.writes else i, tiling)
         values = walk.read(known, sweep.reads, arrays, lanes, op, tiling, evict)
         running = sweep_chunk(running, values, i, arrays, lanes, sweep, op, tiling)
+    for i in tl.static_range(unkept + len(kept), tiling.chunks):  # only the first sweep finds none kept
+        kept += (walk.read(known, op.kept, arrays, tile.chunk(at, i, tiling), op, tiling, "evict_first"),)
     for k in tl.static_range(0 if sweep.writes else tiling.kept):
         running = sweep_kept(running, kept[k], unkept + k, arrays, at, sweep, op, tiling)
 
