@@ -56,7 +56,7 @@ class Work:
         scales = [step for step in measuring if step.result is not None]
         self.quantised = any(not job.program.outputs[name].gradient for name in job.program.results)
         self.dynamic_scale = bool(scales)
-        self.packing = job.program.outputs["y"].span or 1  # columns in one of its values
+        self.packing = (scales and scales[0].result and scales[0].result.span) or 1  # columns in a value
         self.scale_group = scales[0].span if scales else None  # None also for one scale to a row
         self._watches = any(step.watches for step in measuring)
 
