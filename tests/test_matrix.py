@@ -30,7 +30,7 @@ def test_a_sample_on_the_cpu(case, backend):
     verify(case, backend)
 
 
-# Some of the chunks stay in registers, or all of them. The last has idle lanes.
+# Some of the chunks stay in registers, or all of them. Except at 65536, the last has idle lanes.
 KEPT = [
     case_of("rms_norm", (2,), 65536),
     case_of("rms_norm", (2,), 100000, "float16"),
