@@ -77,6 +77,19 @@ def test_a_nan_reaches_its_partner_alone(interleaved, backend):
 
 
 @on_kernels
+@pytest.mark.parametrize("weight", [False, True], ids=["no weight", "1 + weight"])
+@pytest.mark.parametrize(
+    ("width", "head", "interleaved"), [(9, 9, True), (9, 9, False), (75, 25, False), (40001, 40001, True)]
+)
+def test_the_lane_after_an_odd_head_stays_out_of_the_norm_s_sums(width, head, interleaved, weight, backend):
+    """A plain weight would hide it, since it is zero in that lane."""
+    dtypes = dict.fromkeys(("x", "cos", "sin", *["weight"] * weight), "float32")
+    options = {"group_size": head, "weight_offset": 1.0, "rope": {"interleaved": interleaved}}
+    tables = {"spread": {"cos": "last", "sin": "last"}, "table_width": 6, "frozen": ("cos", "sin")}
+    verify(Case("layer_norm", (2,), width, dtypes, options, **tables), backend)
+
+
+@on_kernels
 @pytest.mark.parametrize("frozen", [(), ("cos",), ("x", "sin")], ids=str)
 def test_each_table_has_its_own_shape_dtype_and_gradient(frozen, backend):
     dtypes, spread = {"x": "bfloat16", "cos": "float32", "sin": "bfloat16"}, {"cos": "first", "sin": "last"}

@@ -40,7 +40,8 @@ class Step:
             From the gradient of the step's result to that of `h`. `gradients` has a pair of factors for each
             operand. The kernel multiplies them, and sums over the axes that the operand lacks.
 
-    In idle lanes every operand is 0, and all that a step returns must be finite there.
+    In idle lanes every operand is 0, and all that a step returns must be finite there. If `backward` gets a
+    `dh` of 0 there, it must return 0, since an earlier norm adds up those lanes too.
 
     A program's first step gets no `h`, and makes the row from its operands.
 

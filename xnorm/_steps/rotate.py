@@ -72,7 +72,10 @@ class Rotate(Step):
         tiling: tl.constexpr,
     ) -> tl.tuple:
         turned = tile.partners(dh * (sin * tile.side(tiling)), tiling)
-        return self.where_rotated(tl.fma(dh, cos, turned), dh, at), ()
+        dh = self.where_rotated(tl.fma(dh, cos, turned), dh, at)
+        if self.head % 2:  # the first idle lane has the head's last column for a partner
+            dh = tile.blank(dh, at, tiling)
+        return dh, ()
 
     @device
     def where_rotated(self, new: tl.tensor, old: tl.tensor, at: tile.Lanes) -> tl.tensor:
