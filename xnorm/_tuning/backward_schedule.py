@@ -60,8 +60,7 @@ BOTH_THREADS = 512  # fitted
 
 def _prefetch_pays(work: Work, tiling: Tiling, stages: int, device: Device) -> bool:
     if stages == 1:
-        # A rope's threads with all their heads have enough loads in flight: 92% without, against 90.5%.
-        return tiling.row_run < ropes.BACKWARD_HEADS
+        return not ropes.loads_enough(tiling)
     # Beside copies too: 94% against 87% for the backward pass with a gate at width 11008, on an H100.
     return work.gated and tiling.lean and tiling.spare_columns and threads_of(tiling, device) == BOTH_THREADS
 

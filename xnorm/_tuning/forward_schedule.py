@@ -123,7 +123,7 @@ def revisiting(work: Work, order: Tiling, device: Device) -> Tiling:
     that a core can spare: 89% against 80% for RMSNorm at width 131072. A shorter row does better with two
     programs on a core, and more steps leave nothing to spare.
     """
-    spare = int(registers.ROW_SHARE * device.registers) * registers.REGISTER_BYTES
+    spare = registers.for_row(device) * registers.REGISTER_BYTES
     long = threads_of(order, device) == MAX_THREADS and order.group * work.input_bytes >= spare
     plain = work.norms == 1 and not (work.holds_extras or work.broadcasts_late or work.pairs or work.routed)
     if work.centred or work.quantised:

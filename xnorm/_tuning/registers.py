@@ -19,7 +19,7 @@ OVERHEAD = 32  # registers that a thread needs whatever its tile
 LEAN_OVERHEAD = 0.25  # more for each lane of a lean tile
 PACKED = 0.5  # registers for a value that stays in 16 bits
 
-ROW_SHARE = 0.5  # of a core's registers, that the forward pass may fill with the row; fitted
+ROW_SHARE = 0.5  # of a core's registers; fitted
 LONG_GROUP = 4096  # columns, above which the backward pass is short of registers; fitted
 
 
@@ -29,10 +29,15 @@ def limit(tiling: Tiling, programs: int, device: Device) -> int:
     return min(MAX_REGISTERS, device.registers // BANKS // threads_per_bank // GRANULE * GRANULE)
 
 
+def for_row(device: Device) -> int:
+    """How many of a core's registers the forward pass may fill with the row."""
+    return int(ROW_SHARE * device.registers)
+
+
 def forward_holds(work: Work, tiling: Tiling, device: Device) -> bool:
     """Whether a core can keep the tile in fp32, beside a gate that waits for the norm."""
     per_lane = 1 + (PACKED if work.gate_last and work.norms else 0)
-    return int(per_lane * tiling.size) <= ROW_SHARE * device.registers
+    return int(per_lane * tiling.size) <= for_row(device)
 
 
 def gate_is_brief(work: Work) -> bool:
