@@ -89,6 +89,15 @@ def test_the_lane_after_an_odd_head_stays_out_of_the_norm_s_sums(width, head, in
     verify(Case("layer_norm", (2,), width, dtypes, options, **tables), backend)
 
 
+@every_backend
+@pytest.mark.parametrize(("rows", "heads", "head"), [(7, 8, 48), (1, 6, 96)])
+def test_the_tables_gradients_add_up_a_few_heads(rows, heads, head, backend):
+    """At these sizes, XLA's code for the CPU is wrong if the formula cuts a table into halves."""
+    dtypes = dict.fromkeys(("x", "cos", "sin"), "bfloat16")
+    tables = {"spread": {"cos": "all", "sin": "all"}, "table_width": head}
+    verify(Case("rope", (rows,), heads * head, dtypes, {"rope": {"head_size": head}}, **tables), backend)
+
+
 @on_kernels
 @pytest.mark.parametrize("frozen", [(), ("cos",), ("x", "sin")], ids=str)
 def test_each_table_has_its_own_shape_dtype_and_gradient(frozen, backend):

@@ -48,8 +48,11 @@ class Expr:
     def __add__(self, other: Expr | float) -> Expr:
         return Expr([*self.terms.items(), *lift(other).terms.items()])
 
+    def __neg__(self) -> Expr:
+        return self * -1
+
     def __sub__(self, other: Expr | float) -> Expr:
-        return self + lift(other) * -1
+        return self + -lift(other)
 
     def __mul__(self, other: Expr | float) -> Expr:
         theirs = lift(other).terms.items()
@@ -166,4 +169,4 @@ def erfc(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    return erfc(x * -1) - 1
+    return erfc(-x) - 1

@@ -38,21 +38,24 @@ class Rotate(Step):
         return "cos" in wanted or "sin" in wanted
 
     def formula(self, xp: Namespace, h: Array, cos: Array, sin: Array) -> Array:
+        """The tables stay whole. On the CPU, XLA miscompiles the gradient of one that is cut into halves."""
         half = self.rotated // 2
 
         def sides(a: Array) -> tuple[Array, Array]:
             return (a[..., 0::2], a[..., 1::2]) if self.interleaved else (a[..., :half], a[..., half:])
 
-        heads, cos, sin = grouped(h, self.head), cos[..., None, :], sin[..., None, :]
-        a, b = sides(heads[..., : self.rotated])
-        (cos_a, cos_b), (sin_a, sin_b) = (
-            ((cos, cos), (sin, sin)) if self.per_pair else (sides(cos), sides(sin))
-        )
-        parts = [a * cos_a - b * sin_a, b * cos_b + a * sin_b]
-        if self.interleaved:
-            parts = [xp.join([part[..., None] for part in parts]).reshape((*a.shape[:-1], self.rotated))]
+        def paired(a: Array, b: Array) -> Array:
+            parts = [a[..., None], b[..., None]] if self.interleaved else [a, b]
+            return xp.join(parts).reshape((*a.shape[:-1], self.rotated))
+
+        if self.per_pair:
+            cos, sin = paired(cos, cos), paired(sin, sin)
+        heads = grouped(h, self.head)
+        pairs = heads[..., : self.rotated]
+        a, b = sides(pairs)
+        rotated = pairs * cos[..., None, :] + paired(-b, a) * sin[..., None, :]
         rest = [heads[..., self.rotated :]] if self.rotated < self.head else []
-        return xp.join([*parts, *rest]).reshape(h.shape)
+        return xp.join([rotated, *rest]).reshape(h.shape)
 
     @device
     def forward(
