@@ -122,11 +122,15 @@ def unpinned_instructions(kernel):
 
 
 def shared_pairs(kernel):
-    """ptxas 12.8 miscompiles a pair of fp8 values that is packed with another, and has a further use."""
+    """ptxas 12.8 loses a pair of fp8 values that is packed with another, if it has a further use.
+
+    To take the low half of the packed word is such a use.
+    """
     ptx = kernel.asm.get("ptx", "")
-    pairs, uses = set(re.findall(r"e[45]m[32]x2\.f32\s+(%\w+)", ptx)), Counter(re.findall(r"%\w+", ptx))
-    packed = re.findall(r"mov\.b32\s+%\w+, \{(%\w+), (%\w+)\}", ptx)
-    return [low for low, high in packed if {low, high} <= pairs and uses[low] > 2]
+    pairs, uses = set(re.findall(r"e[45]m[32]x2\.f32\s+(%?\w+)", ptx)), Counter(re.findall(r"%\w+", ptx))
+    packed = re.findall(r"mov\.b32\s+(%\w+), \{(%?\w+), (%?\w+)\}", ptx)
+    halved = re.findall(r"(?:cvt\.u16\.u32\s+%\w+|mov\.b32\s+\{%\w+, \S+\}), (%\w+);", ptx)
+    return [word for word, low, high in packed if {low, high} <= pairs and (uses[low] > 2 or word in halved)]
 
 
 NAMED = {str(case): case for case in WORKLOADS} | STEP_WORKLOADS
@@ -167,6 +171,15 @@ def test_experts_and_formats(name, target, tmp_path):
     else:
         assert not any(unpinned_instructions(kernel) for _, kernel in compiled(case, device))
         assert_good_code(case, device, tmp_path)
+
+
+@pytest.mark.parametrize("width", [8, 32])
+def test_a_narrow_transpose_takes_no_pair_out_of_its_word(width):
+    """The tile is small, so the compiler unrolls the loop over a word's bytes."""
+    quant = Quant("float8_e4m3fn", scale=0.25, transposed=True)
+    case = Call("quantize", {"x": ((8, width), "bfloat16")}, {"quant": quant})
+    ((_, kernel),) = compiled(case, DEVICES["sm_90"])
+    assert not shared_pairs(kernel)
 
 
 def test_a_row_s_four_bit_cast_exchanges_nothing_through_shared_memory():

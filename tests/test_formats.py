@@ -104,6 +104,18 @@ def test_any_width_and_strides_where_no_group_needs_them(name, backend):
 
 
 @on_kernels
+@both_frontends
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("static-both", (1, 16)), ("static-both", (186, 8)), ("rows-both", (9, 16)), ("mxfp8-both", (8, 32))],
+    ids=str,
+)
+def test_the_transpose_of_narrow_rows_that_fill_no_wide_store(name, shape, frontend, backend):
+    x = wild(*shape, backend=backend)
+    assert_quantised(call(frontend, "quantize", x, QUANTS[name], backend=backend), x, QUANTS[name])
+
+
+@on_kernels
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4-swizzled"])
 def test_four_bits_in_several_chunks_of_a_row(name, backend):
     x = wild(3, 7200, backend=backend)

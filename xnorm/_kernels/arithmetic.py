@@ -33,7 +33,8 @@ SIGNED_CODE = tl.constexpr(
     "{ .reg .b32 c, s; mov.b32 c, $1; mov.b32 s, $2; shr.u32 s, s, 28; lop3.b32 $0, c, s, 7, 0xe4; }"
 )
 # Four values to a word of fp8. ptxas before 13.3 miscompiles a pair that is both packed into a word and taken
-# apart (Triton's issue 11111), and here nothing else can use the pairs.
+# apart (Triton's issue 11111), and here nothing else can use the pairs. But it sees through the word's low
+# half, so take a byte out only by a shift that is not known until run time.
 TO_WORD = (
     "{{ .reg .b16 low, high; cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3;"
     " mov.b32 $0, {{low, high}}; }}"

@@ -67,7 +67,9 @@ def store_transposed(array, words, operand: tl.constexpr, at: Place, tiling: tl.
         pointers = array.to(tl.pointer_type(tl.uint32), bitcast=True) + row * length + word
         tl.store(pointers, words, exists & (word < length))
     else:
-        for byte in tl.range(4):
+        for turn in tl.range(4):
+            # The compiler must not know which turn takes the lowest byte: see `arithmetic.TO_WORD`.
+            byte = (turn + down.to(tl.int32)) & 3
             one = (words >> 8 * byte).to(tl.uint8).to(array.dtype.element_ty, bitcast=True)
             tl.store(array + row * down + 4 * word + byte, one, exists & (4 * word + byte < down))
 
