@@ -1,7 +1,9 @@
 """The kernels compile for GPUs that are not here, into good code, and JAX lowers the real `triton_call`."""
 
+import ast
 import dataclasses
 import importlib.util
+import itertools
 import re
 import subprocess
 from collections import Counter
@@ -133,6 +135,23 @@ def shared_pairs(kernel):
     return [word for word, low, high in packed if {low, high} <= pairs and (uses[low] > 2 or word in halved)]
 
 
+def tangled_reductions(kernel):
+    """Triton 3.6 reduces wrongly unless each axis has neighbouring bits of a thread's number."""
+    code, found = kernel.asm["ttgir"], []
+    for layout in set(re.findall(r"\}\) : \(tensor<[^)]*(#linear\d*)", code)):
+        for bits in re.search(rf"{layout} = .*lane = (.*), warp = (.*), block", code).groups():
+            axes = [tuple(map(bool, step)) for step in ast.literal_eval(bits)]
+            runs = [axis for axis, _ in itertools.groupby(axes) if any(axis)]
+            if len(runs) > len(set(runs)):
+                found.append(bits)
+    return found
+
+
+def hazards(kernel):
+    """All that is right in the interpreter, and may not be on a GPU."""
+    return unpinned_instructions(kernel) + shared_pairs(kernel) + tangled_reductions(kernel)
+
+
 NAMED = {str(case): case for case in WORKLOADS} | STEP_WORKLOADS
 ON_EVERY_GPU = (str(WORKLOADS[4]), "qk_norm")  # `make sweep` has the others, but for sm_90
 SPILLS_WITH_TRITON_3_6 = ("dropout-sm_120", "glu-sm_75")  # 120 and 16 bytes
@@ -169,17 +188,17 @@ def test_experts_and_formats(name, target, tmp_path):
         with pytest.raises(ValueError, match=f"on {target}, got"):
             kernels(case, device)
     else:
-        assert not any(unpinned_instructions(kernel) for _, kernel in compiled(case, device))
+        assert not any(hazards(kernel) for _, kernel in compiled(case, device))
         assert_good_code(case, device, tmp_path)
 
 
-@pytest.mark.parametrize("width", [8, 32])
-def test_a_narrow_transpose_takes_no_pair_out_of_its_word(width):
-    """The tile is small, so the compiler unrolls the loop over a word's bytes."""
-    quant = Quant("float8_e4m3fn", scale=0.25, transposed=True)
+@pytest.mark.parametrize(("dtype", "width"), [("float8_e4m3fn", 8), ("float8_e4m3fn", 32), ("nvfp4", 16)])
+def test_a_narrow_transpose_has_no_hazard(dtype, width):
+    """In a tile as narrow as these, the compiler unrolls the loop over bytes, and parts a run of rows."""
+    quant = Quant(dtype, scale=0.25, transposed=True)
     case = Call("quantize", {"x": ((8, width), "bfloat16")}, {"quant": quant})
     ((_, kernel),) = compiled(case, DEVICES["sm_90"])
-    assert not shared_pairs(kernel)
+    assert not hazards(kernel)
 
 
 def test_a_row_s_four_bit_cast_exchanges_nothing_through_shared_memory():
@@ -202,7 +221,7 @@ def test_wide_rows_with_the_gate_last_fit_the_registers(dtype, weight, width, tm
 def test_no_assembler_may_change_the_bits(case):
     fnuz = case.options.get("quant", {}).get("dtype") == "float8_e4m3fnuz"
     for _, kernel in compiled(case, DEVICES["gfx942" if fnuz else "sm_90"]):
-        assert kernel.kernel and not unpinned_instructions(kernel) and not shared_pairs(kernel)
+        assert kernel.kernel and not hazards(kernel)
 
 
 @pytest.mark.parametrize("case", mostly_swept(MATRIX[3::14]), ids=str)

@@ -107,10 +107,16 @@ def test_any_width_and_strides_where_no_group_needs_them(name, backend):
 @both_frontends
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("static-both", (1, 16)), ("static-both", (186, 8)), ("rows-both", (9, 16)), ("mxfp8-both", (8, 32))],
+    [
+        ("static-both", (1, 16)),
+        ("static-both", (186, 8)),
+        ("rows-both", (9, 16)),
+        ("mxfp8-both", (8, 32)),
+        ("nvfp4-global-swizzled-both", (160, 16)),
+    ],
     ids=str,
 )
-def test_the_transpose_of_narrow_rows_that_fill_no_wide_store(name, shape, frontend, backend):
+def test_the_transpose_of_narrow_rows(name, shape, frontend, backend):
     x = wild(*shape, backend=backend)
     assert_quantised(call(frontend, "quantize", x, QUANTS[name], backend=backend), x, QUANTS[name])
 

@@ -14,7 +14,7 @@ from tests import number_formats
 from tests.cases import random_case
 from tests.harness import KERNELS, call, guarded, make_arrays, same_bits
 from tests.plans import DEVICES
-from tests.test_compile import compiled, shared_pairs, unpinned_instructions
+from tests.test_compile import compiled, hazards
 from tests.test_formats import FP8, to_numpy
 from tests.test_matrix import RANDOM_CASES
 from xnorm import Quant
@@ -87,4 +87,4 @@ def test_the_values_and_scales(seed, backend):
 @every_seed
 def test_no_assembler_may_change_the_bits(seed):
     for _, kernel in compiled(random_pair(seed)[1], DEVICES["sm_90"]):
-        assert not unpinned_instructions(kernel) and not shared_pairs(kernel)
+        assert not hazards(kernel)

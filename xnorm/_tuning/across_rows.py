@@ -15,6 +15,8 @@ SMALL_SIDE = 64  # where no scale needs more: 60% against 53% with a scale for e
 # Fewer threads repeat less of the work on each scale, but four-bit values need the registers of more.
 THREADS = {1: 128, 2: 256}  # by the values in a byte
 ROW_RUN = 4  # the rows in a word of the transpose
+# A narrower tile cannot give each thread a whole run of rows, and Triton 3.6 may then reduce it wrongly.
+LEAST_COLUMNS = 64
 PROGRAMS_PER_CORE = 3  # of full tiles; left alone, the assembler takes the registers of two
 
 
@@ -24,7 +26,7 @@ def blocks(work: Work, first: bool, device: Device) -> Tiling:
     A core holds too few tiles to keep memory busy, so they prefetch: 93% against 87% for SwiGLU, on an H100.
     """
     side = SMALL_SIDE if work.dynamic_scale and work.scale_group is None else SIDE
-    chunk = max(min(side, power_of_two(work.width)), work.scale_group or 1)
+    chunk = max(min(side, power_of_two(work.width)), work.scale_group or 1, LEAST_COLUMNS)
     warps = THREADS[work.packing] * side // SIDE // device.warp
     tiling = Tiling(work.width, work.width, chunk, rows=side, warps=warps, row_run=ROW_RUN, scales="runs")
     if device.arch == MEASURED_ARCH and side == SIDE and work.packing == 1:
