@@ -12,7 +12,7 @@ import xnorm_jax
 import xnorm_torch
 from tests import number_formats
 from tests.cases import random_case
-from tests.harness import KERNELS, call, guarded, make_arrays, same_bits
+from tests.harness import KERNELS, as_float64, call, guarded, make_arrays, oracle_for, same_bits
 from tests.plans import DEVICES
 from tests.test_compile import compiled, hazards
 from tests.test_formats import FP8, to_numpy
@@ -74,7 +74,12 @@ def test_the_values_and_scales(seed, backend):
     expected = number_formats.quantised(y, Quant(**case.options["quant"]))
     for module, given in ((xnorm_torch, arrays), (xnorm_jax, xnorm_jax.from_torch(arrays))):
         got, residual_out = results(module, case, backend, given)
-        assert all(same_bits(a, floats["residual_out"]) for a in xnorm_torch.from_jax(residual_out))
+        for stream in xnorm_torch.from_jax(residual_out):
+            # In fp32, a branch's norm shows the order of its sums, which depends on what the kernel stores.
+            if "x_norm" in case.dtypes and case.dtypes["x"] == "float32":
+                oracle_for(plain, arrays).check_close("residual_out", as_float64({"sum": stream})["sum"])
+            else:
+                assert same_bits(stream, floats["residual_out"])
         for found, wanted in zip(got, expected, strict=True):
             for a, b in zip(map(to_numpy, found[:2]), wanted, strict=True):
                 a = a.reshape(b.shape)

@@ -59,7 +59,7 @@ def _measure_all(p: Planner) -> list[str]:
     measuring = {index: step for index, step in enumerate(p.steps[:-1]) if isinstance(step, Measuring)}
     if not measuring:
         return []
-    plain = Program(*p.steps[:-1])  # its tiling gives the bits of the same op with no quantising
+    plain = Program(*p.steps[:-1])  # so the norms are tiled as in the same op with no quantising
     tiling = _tuning.forward(p.work_of(p.job._replace(program=plain), plain.inputs), p.device)
     made: list[str] = []
     if tiling is None:
