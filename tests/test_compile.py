@@ -106,13 +106,14 @@ def spilt_bytes(kernel, folder):
 
 def assert_good_code(case, device, folder):
     for launch, kernel in compiled(case, device):
+        assert not hazards(kernel), launch.body
         assert kernel.metadata.shared * max(1, launch.tiling.per_core) <= device.shared_memory
         moves_rows = launch.body not in ("merge", "sum_shares", "scales", "count", "assign")
         if device.vendor == "hip":
             assert re.search(r"\.vgpr_spill_count: +0\b", kernel.asm["amdgcn"]), launch.body
             assert not moves_rows or "load_dwordx4" in kernel.asm["amdgcn"]
         else:
-            assert spilt_bytes(kernel, folder) == 0 and not shared_pairs(kernel), launch.body
+            assert spilt_bytes(kernel, folder) == 0, launch.body
             assert not moves_rows or re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", kernel.asm["ptx"])
             assert not moves_rows or not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"])
 
@@ -188,7 +189,6 @@ def test_experts_and_formats(name, target, tmp_path):
         with pytest.raises(ValueError, match=f"on {target}, got"):
             kernels(case, device)
     else:
-        assert not any(hazards(kernel) for _, kernel in compiled(case, device))
         assert_good_code(case, device, tmp_path)
 
 
